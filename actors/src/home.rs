@@ -1,0 +1,77 @@
+//! Where things are in a Nacelle home.
+
+use std::path::{Path, PathBuf};
+
+use nacelle_schema::{Folder, SessionId};
+
+/// An absolute path.
+#[derive(Debug, Clone)]
+pub struct Home(PathBuf);
+
+impl Home {
+    pub fn at(path: &Path) -> std::io::Result<Self> {
+        std::path::absolute(path).map(Self)
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn settings(&self) -> PathBuf {
+        self.0.join("nacelle.toml")
+    }
+
+    pub fn secrets(&self) -> PathBuf {
+        self.0.join(".env")
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.0.join("ncl.sock")
+    }
+
+    pub fn central(&self) -> PathBuf {
+        self.0.join("central.db")
+    }
+
+    /// Adapters keep their own state here, under their instance's name.
+    pub fn channels(&self) -> PathBuf {
+        self.0.join("channels")
+    }
+
+    /// Sandboxes write here, so the broker opens nothing inside it.
+    pub fn workspace(&self, folder: &Folder) -> PathBuf {
+        self.0.join("groups").join(folder.as_str())
+    }
+
+    pub fn session(&self, id: &SessionId) -> SessionDir {
+        SessionDir(self.0.join("sessions").join(id.as_str()))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct SessionDir(PathBuf);
+
+impl SessionDir {
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn inbound(&self) -> PathBuf {
+        self.0.join("inbound.db")
+    }
+
+    /// Attachments. The sandbox can read them but not write here.
+    pub fn inbox(&self) -> PathBuf {
+        self.0.join("inbox")
+    }
+
+    /// Files that the runner has uploaded for sending. The sandbox cannot see them.
+    pub fn outbox(&self) -> PathBuf {
+        self.0.join("outbox")
+    }
+
+    /// The runner's journal. The sandbox writes here, so the broker opens nothing inside it.
+    pub fn runner(&self) -> PathBuf {
+        self.0.join("runner")
+    }
+}

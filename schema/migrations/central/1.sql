@@ -1,0 +1,194 @@
+-- Times are milliseconds since 1970.
+
+CREATE TABLE agents (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    -- Folders that differ in case alone are one folder on macOS.
+    folder TEXT NOT NULL UNIQUE COLLATE NOCASE,
+    instructions TEXT NOT NULL,
+    config TEXT NOT NULL,
+    created_at INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE chats (
+    id TEXT PRIMARY KEY,
+    channel_type TEXT NOT NULL,
+    instance TEXT NOT NULL,
+    platform_id TEXT NOT NULL,
+    name TEXT,
+    is_group INTEGER NOT NULL,
+    peer TEXT,
+    unknown_sender_policy TEXT NOT NULL,
+    rejected INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    UNIQUE (instance, platform_id)
+) STRICT;
+CREATE INDEX chats_by_peer ON chats (peer) WHERE peer IS NOT NULL;
+
+CREATE TABLE wirings (
+    id TEXT PRIMARY KEY,
+    chat_id TEXT NOT NULL REFERENCES chats,
+    agent_id TEXT NOT NULL REFERENCES agents,
+    engage_mode TEXT NOT NULL,
+    engage_pattern TEXT,
+    sender_scope TEXT NOT NULL,
+    ignored_message_policy TEXT NOT NULL,
+    session_mode TEXT NOT NULL,
+    threads INTEGER,
+    priority INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    UNIQUE (chat_id, agent_id)
+) STRICT;
+CREATE INDEX wirings_by_agent ON wirings (agent_id);
+
+CREATE TABLE users (
+    id TEXT PRIMARY KEY,
+    name TEXT,
+    created_at INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE roles (
+    user_id TEXT NOT NULL REFERENCES users,
+    role TEXT NOT NULL,
+    agent_id TEXT REFERENCES agents ON DELETE CASCADE,
+    created_at INTEGER NOT NULL
+) STRICT;
+CREATE UNIQUE INDEX roles_once ON roles (user_id, role, ifnull(agent_id, ''));
+
+CREATE TABLE members (
+    user_id TEXT NOT NULL REFERENCES users,
+    agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    created_at INTEGER NOT NULL,
+    PRIMARY KEY (user_id, agent_id)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE destinations (
+    agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    local_name TEXT NOT NULL COLLATE NOCASE,
+    target_type TEXT NOT NULL,
+    target_id TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    PRIMARY KEY (agent_id, local_name)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX destinations_by_target ON destinations (target_id);
+
+CREATE TABLE sessions (
+    id TEXT PRIMARY KEY,
+    agent_id TEXT REFERENCES agents,
+    chat_id TEXT REFERENCES chats,
+    thread TEXT,
+    status TEXT NOT NULL,
+    live INTEGER NOT NULL,
+    created_at INTEGER NOT NULL
+) STRICT;
+CREATE UNIQUE INDEX sessions_active ON sessions (ifnull(agent_id, ''), ifnull(chat_id, ''), ifnull(thread, ''))
+    WHERE status = 'active';
+CREATE INDEX sessions_live ON sessions (id) WHERE live;
+
+-- Threads in which a mention-sticky wiring has been engaged. No thread is ''.
+CREATE TABLE engaged_threads (
+    wiring_id TEXT NOT NULL REFERENCES wirings ON DELETE CASCADE,
+    thread TEXT NOT NULL,
+    PRIMARY KEY (wiring_id, thread)
+) STRICT, WITHOUT ROWID;
+
+-- The sweeper's queue.
+CREATE TABLE timers (
+    kind TEXT NOT NULL,
+    key TEXT NOT NULL,
+    due_at INTEGER NOT NULL,
+    PRIMARY KEY (kind, key)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX timers_by_due ON timers (due_at);
+
+-- Changes that have taken effect, with their results, so that a repeat changes nothing.
+CREATE TABLE effects (
+    id TEXT PRIMARY KEY,
+    result TEXT NOT NULL,
+    at INTEGER NOT NULL
+) STRICT;
+
+-- One row per chat, sender and reason. It holds no message text.
+CREATE TABLE dropped_messages (
+    chat_id TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+    user_id TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    count INTEGER NOT NULL,
+    first_at INTEGER NOT NULL,
+    last_at INTEGER NOT NULL,
+    PRIMARY KEY (chat_id, user_id, reason)
+) STRICT, WITHOUT ROWID;
+
+-- Where to find each failed delivery. The message itself stays in its session.
+CREATE TABLE failed_deliveries (
+    id TEXT PRIMARY KEY,
+    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE
+) STRICT, WITHOUT ROWID;
+
+-- Module: approvals
+
+CREATE TABLE approvals (
+    id TEXT PRIMARY KEY,
+    action TEXT NOT NULL,
+    -- What it is about. One subject has one open request.
+    subject TEXT NOT NULL,
+    agent_id TEXT REFERENCES agents ON DELETE CASCADE,
+    status TEXT NOT NULL,
+    card TEXT NOT NULL,
+    text TEXT NOT NULL,
+    payload TEXT NOT NULL,
+    requester TEXT,
+    origin TEXT,
+    approver TEXT,
+    card_chat_id TEXT,
+    choice TEXT,
+    typed TEXT,
+    decided_by TEXT,
+    result TEXT,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL
+) STRICT;
+CREATE INDEX approvals_by_subject ON approvals (subject);
+CREATE INDEX approvals_by_action ON approvals (action, created_at);
+
+-- Module: permissions
+
+CREATE TABLE denied_senders (
+    chat_id TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+    user_id TEXT NOT NULL,
+    PRIMARY KEY (chat_id, user_id)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE pairing_codes (
+    code TEXT PRIMARY KEY,
+    agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    expires_at INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- Module: agent to agent
+
+CREATE TABLE agent_policies (
+    from_agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    to_agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    approver TEXT NOT NULL,
+    PRIMARY KEY (from_agent_id, to_agent_id)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE agent_chains (
+    id TEXT PRIMARY KEY,
+    messages INTEGER NOT NULL,
+    last_at INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- Module: questions
+
+CREATE TABLE questions (
+    id TEXT PRIMARY KEY,
+    outgoing_id TEXT NOT NULL,
+    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    agent_id TEXT NOT NULL,
+    chat_id TEXT NOT NULL,
+    route TEXT NOT NULL,
+    card TEXT NOT NULL,
+    created_at INTEGER NOT NULL
+) STRICT;

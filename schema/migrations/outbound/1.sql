@@ -1,0 +1,6 @@
+CREATE TABLE commits (
+    seq INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    body TEXT NOT NULL,
+    confirmed INTEGER NOT NULL DEFAULT 0
+) STRICT;

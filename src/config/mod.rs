@@ -1,0 +1,217 @@
+//! `nacelle.toml`. Each setting is declared here once, with its default.
+
+mod secrets;
+
+use std::{collections::BTreeMap, net::SocketAddr, num::NonZero, time::Duration};
+
+use chrono_tz::Tz;
+use nacelle_actors::home::Home;
+use nacelle_schema::{
+    Code, Result,
+    entities::{AgentConfig, Provider},
+    ids::check_name,
+    keyword,
+    link::Api,
+    refuse,
+};
+use serde::Deserialize;
+use url::Url;
+
+pub use self::secrets::Secrets;
+
+/// The model of an agent that names none.
+pub const DEFAULT_MODEL: &str = "default";
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub timezone: Zone,
+    pub runtime: RuntimeSettings,
+    pub http: Option<HttpSettings>,
+    pub models: BTreeMap<String, ModelSettings>,
+    /// The `[models.*]` table whose server transcribes voice notes.
+    pub transcription_model: Option<String>,
+}
+
+/// An IANA time zone, in any letter case.
+#[derive(Debug, Clone, Copy, Default, Deserialize, serde::Serialize)]
+#[serde(try_from = "String")]
+pub struct Zone(pub Tz);
+
+impl std::str::FromStr for Zone {
+    type Err = nacelle_schema::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match Tz::from_str_insensitive(name.trim()) {
+            Ok(zone) => Ok(Self(zone)),
+            Err(_) => refuse!(Invalid, "unknown time zone {name:?}: use an IANA name, such as Europe/Berlin"),
+        }
+    }
+}
+
+impl TryFrom<String> for Zone {
+    type Error = nacelle_schema::Error;
+
+    fn try_from(name: String) -> Result<Self> {
+        name.parse()
+    }
+}
+
+keyword! {
+    pub enum RuntimeKind {
+        /// Docker or Podman
+        Docker = "docker",
+        /// Linux namespaces, with nothing to install
+        Builtin = "builtin",
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RuntimeSettings {
+    pub kind: RuntimeKind,
+    pub max_sandboxes: NonZero<usize>,
+    pub memory_mb: NonZero<u32>,
+    pub max_processes: NonZero<u32>,
+    /// Unset: `$DOCKER_HOST`, else the usual socket.
+    pub docker_host: Option<String>,
+    #[serde(with = "humantime_serde")]
+    pub idle_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub heartbeat_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub progress_timeout: Duration,
+}
+
+impl Default for RuntimeSettings {
+    fn default() -> Self {
+        Self {
+            kind: RuntimeKind::Builtin,
+            max_sandboxes: const { NonZero::new(32).unwrap() },
+            memory_mb: const { NonZero::new(2048).unwrap() },
+            max_processes: const { NonZero::new(512).unwrap() },
+            docker_host: None,
+            idle_timeout: Duration::from_secs(10 * 60),
+            heartbeat_timeout: Duration::from_secs(60),
+            progress_timeout: Duration::from_secs(30 * 60),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HttpSettings {
+    pub listen: SocketAddr,
+}
+
+impl Default for HttpSettings {
+    fn default() -> Self {
+        Self { listen: ([127, 0, 0, 1], 7447).into() }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelSettings {
+    pub api: Api,
+    /// Unset: the API's own service.
+    pub base_url: Option<Url>,
+    pub model: String,
+    /// Unset for a server that needs no key.
+    pub key_env: Option<String>,
+    #[serde(default = "default_context_window")]
+    pub context_window: u64,
+    /// The longest answer. Unset: a quarter of the window, 16,000 at most.
+    pub max_tokens: Option<u64>,
+    #[serde(default = "default_vision")]
+    pub vision: bool,
+}
+
+fn default_context_window() -> u64 {
+    128_000
+}
+
+fn default_vision() -> bool {
+    true
+}
+
+impl Settings {
+    pub fn load(home: &Home) -> Result<Self> {
+        let path = home.settings();
+        std::fs::read_to_string(&path)
+            .map_err(Into::into)
+            .and_then(|text| Self::parse(&text))
+            .map_err(|error| Code::Invalid.because(format!("{}: {error}", path.display())))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let settings: Self = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            let line = before.matches('\n').count() + 1;
+            // The line itself is not shown, since people paste keys into the wrong file.
+            Code::Invalid.because(format!("line {line}: {}", suggest_key(error.message())))
+        })?;
+        settings.models.keys().try_for_each(|name| check_name(name))?;
+        settings.transcription_model.iter().try_for_each(|name| settings.model(name).map(drop))?;
+        if settings.runtime.heartbeat_timeout < Duration::from_secs(1) {
+            refuse!(Invalid, "runtime.heartbeat_timeout must be at least \"1s\"");
+        }
+        Ok(settings)
+    }
+
+    pub fn model(&self, name: &str) -> Result<&ModelSettings> {
+        self.models.get(name).ok_or_else(|| {
+            let known = self.models.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            let known = if known.is_empty() { "none" } else { &known };
+            Code::NotFound.because(format!("nacelle.toml has no [models.{name}] (it has: {known})"))
+        })
+    }
+
+    /// An agent that names no provider uses a model as soon as one is connected.
+    pub fn provider(&self, config: &AgentConfig) -> Provider {
+        let has_model = config.model.is_some() || self.models.contains_key(DEFAULT_MODEL);
+        config.provider.unwrap_or(if has_model { Provider::Native } else { Provider::Basic })
+    }
+}
+
+/// Adds the nearest known key to serde's ``unknown field `x`, expected `a` or `b` ``.
+pub fn suggest_key(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let nearest = quoted.next().filter(|_| message.starts_with("unknown field")).and_then(|unknown| {
+        let nearest =
+            quoted.min_by_key(|known| strsim::damerau_levenshtein(&unknown.to_lowercase(), known))?;
+        Some(format!("unknown key `{unknown}`; the nearest known key is `{nearest}`"))
+    });
+    nearest.unwrap_or_else(|| message.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_name_the_line_and_the_cause() {
+        for (text, expected) in [
+            (
+                "[runtime]\nkind = \"docker\"\nmax_sandbox = 3",
+                "line 3: unknown key `max_sandbox`; the nearest known key is `max_sandboxes`",
+            ),
+            ("\nTimeZone = \"UTC\"", "line 2: unknown key `TimeZone`; the nearest known key is `timezone`"),
+            ("timezone = \"Mars/Base\"", "line 1: unknown time zone"),
+            ("[runtime]\nmax_sandboxes = 0", "line 2: invalid value: integer `0`"),
+            ("[models.a]\napi = \"openai\"", "missing field `model`"),
+            ("transcription_model = \"whisper\"", "no [models.whisper]"),
+        ] {
+            let error = Settings::parse(text).unwrap_err().message;
+            assert!(error.contains(expected), "{text:?} gave {error:?}");
+        }
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        let text = "\u{feff}timezone = \"europe/berlin\"\r\n\r\n[runtime]\r\nidle_timeout = \"90s\"\r\n";
+        let settings = Settings::parse(text).unwrap();
+        assert_eq!(settings.timezone.0, Tz::Europe__Berlin);
+        assert_eq!(settings.runtime.idle_timeout, Duration::from_secs(90));
+    }
+}

@@ -1,0 +1,76 @@
+//! `.env`. Its values never enter the process environment, so no child can inherit them.
+
+use std::collections::HashMap;
+
+use nacelle_actors::home::Home;
+use nacelle_schema::{Code, Result, refuse};
+use secrecy::SecretString;
+
+#[derive(Debug, Default)]
+pub struct Secrets(HashMap<String, SecretString>);
+
+impl Secrets {
+    pub fn load(home: &Home) -> Result<Self> {
+        let path = home.secrets();
+        match std::fs::read_to_string(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Self::default()),
+            read => read
+                .map_err(Into::into)
+                .and_then(|text| Self::parse(&text))
+                .map_err(|error| Code::Invalid.because(format!("{}: {error}", path.display()))),
+        }
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let mut values = HashMap::new();
+        for entry in dotenvy::from_read_iter(text.as_bytes()) {
+            match entry {
+                Ok((name, value)) => values.insert(name, value.into()),
+                // The library's message quotes the line, which holds a secret.
+                Err(dotenvy::Error::LineParse(bad, _)) => {
+                    let before = text.rfind(bad.trim_end()).and_then(|at| text.get(..at)).unwrap_or_default();
+                    let line = before.matches('\n').count() + 1;
+                    refuse!(
+                        Invalid,
+                        "line {line}: write NAME=value, with the value in quotes if it has spaces"
+                    )
+                }
+                Err(error) => refuse!(Invalid, "{error}"),
+            };
+        }
+        Ok(Self(values))
+    }
+
+    /// The process environment wins over the file. An empty value counts as none.
+    pub fn get(&self, name: &str) -> Result<SecretString> {
+        use secrecy::ExposeSecret;
+        let from_process = std::env::var(name).ok().map(SecretString::from);
+        let mut values = from_process.into_iter().chain(self.0.get(name).cloned());
+        values.find(|value| !value.expose_secret().is_empty()).ok_or_else(|| {
+            Code::NotFound.because(format!("{name} is not set: add it to .env in the Nacelle home"))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use secrecy::ExposeSecret;
+
+    use super::*;
+
+    #[test]
+    fn values_are_what_a_person_meant() {
+        let secrets =
+            Secrets::parse("\u{feff}NCL_A=b # note\r\n\r\nNCL_B=\"a#b\"\r\nexport NCL_C=1\r\n").unwrap();
+        for (name, value) in [("NCL_A", "b"), ("NCL_B", "a#b"), ("NCL_C", "1")] {
+            assert_eq!(secrets.get(name).unwrap().expose_secret(), value);
+        }
+    }
+
+    #[test]
+    fn a_bad_line_is_named_but_not_shown() {
+        let error = Secrets::parse("A=1\nKEY=hunter2 oops\n").unwrap_err().message;
+        assert!(error.starts_with("line 2") && !error.contains("hunter2"), "{error}");
+    }
+}

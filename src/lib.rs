@@ -1,0 +1,3 @@
+//! Nacelle: a broker between chat platforms and AI agents in sandboxes.
+
+pub mod config;
