@@ -38,6 +38,11 @@ impl Home {
         self.0.join("channels")
     }
 
+    /// What the runtimes bring into sandboxes. It is made again when missing, so no backup needs it.
+    pub fn runtime(&self) -> PathBuf {
+        self.0.join("runtime")
+    }
+
     /// Sandboxes write here, so the broker opens nothing inside it.
     pub fn workspace(&self, folder: &Folder) -> PathBuf {
         self.0.join("groups").join(folder.as_str())

@@ -28,7 +28,7 @@ pub struct SandboxSpec {
     pub max_processes: u64,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Mount {
     pub source: PathBuf,
     pub target: PathBuf,
