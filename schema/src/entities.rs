@@ -33,6 +33,8 @@ pub struct AgentConfig {
     pub egress: Egress,
     /// Cache reads do not count.
     pub daily_tokens: u64,
+    /// The most model calls in one turn.
+    pub max_steps: u32,
     pub cli_scope: CliScope,
     pub image: Option<String>,
     /// The program and arguments that provider `claude` or `acp` runs in the sandbox.
@@ -49,6 +51,7 @@ impl Default for AgentConfig {
             timezone: None,
             egress: Egress::Public,
             daily_tokens: 5_000_000,
+            max_steps: 100,
             cli_scope: CliScope::Group,
             image: None,
             command: Vec::new(),

@@ -94,8 +94,8 @@ pub struct Setup {
     pub provider: Provider,
     pub model: Option<Model>,
     pub fallback_model: Option<Model>,
-    /// The name of the model that transcribes audio.
-    pub transcription_model: Option<String>,
+    pub transcription_model: Option<Model>,
+    pub max_steps: u32,
     pub command: Vec<String>,
     pub mcp_servers: BTreeMap<String, McpServer>,
     pub cli_scope: CliScope,
