@@ -129,14 +129,16 @@ struct Sandboxes {
 }
 
 enum Engine {
-    Docker(Docker),
+    Docker(Box<Docker>),
     Builtin,
 }
 
 impl Sandboxes {
     fn new(settings: &RuntimeSettings, kit: Kit) -> Self {
         let engine = match settings.kind {
-            RuntimeKind::Docker => Engine::Docker(Docker::new(settings.docker_host.clone(), kit.home())),
+            RuntimeKind::Docker => {
+                Engine::Docker(Docker::new(settings.docker_host.clone(), kit.home()).into())
+            }
             RuntimeKind::Builtin => Engine::Builtin,
         };
         Self { engine, kit: Arc::new(kit) }
