@@ -10,11 +10,10 @@ use nacelle_schema::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::{io::AsyncReadExt, net::unix::pipe};
 
 use crate::{
-    clip::Ends,
     journal::Step,
+    process::ErrorTail,
     shell::{self, Limits, Run},
     tools,
     turn::{Ending, Turn},
@@ -61,21 +60,10 @@ pub async fn pass(turn: &Turn) -> Result<Gate> {
 
 /// Standard error is kept apart, so that a late warning is not taken for the last line.
 async fn run(turn: &Turn, script: &str) -> io::Result<Verdict> {
-    let (reader, writer) = io::pipe()?;
-    let mut reader = pipe::Receiver::from_owned_fd(reader.into())?;
-    let (mut errors, mut chunk) = (Ends::up_to(1000), [0; 4096]);
-    let command = shell::script(&turn.runner.places, script);
-    let mut running = std::pin::pin!(shell::run_with_errors_to(command, Some(writer.into()), &LIMITS));
-    let run = loop {
-        tokio::select! {
-            biased;
-            Ok(length @ 1..) = reader.read(&mut chunk) => errors.push(&chunk[..length]),
-            run = &mut running => break run?,
-        }
-    };
-    Ok(match (judge(&run), errors.text().trim()) {
-        (Verdict::Failed(why), errors) if !errors.is_empty() => Verdict::Failed(format!("{why}: {errors}")),
-        (verdict, _) => verdict,
+    let ((errors, sink), command) = (ErrorTail::capture()?, shell::script(turn, script));
+    Ok(match judge(&shell::run_with_errors_to(command, Some(sink), &LIMITS).await?) {
+        Verdict::Failed(why) => Verdict::Failed(format!("{why}. {}", errors.text().await).trim().into()),
+        verdict => verdict,
     })
 }
 

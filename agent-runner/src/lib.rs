@@ -4,11 +4,15 @@
 //! die at any instant: what must survive is in the [`journal`] before anyone else hears of it.
 
 mod clip;
+mod commands;
+mod conversation;
 mod gate;
 mod journal;
 mod link;
 mod mailbox;
+mod model;
 mod process;
+mod prompt;
 mod providers;
 mod proxy;
 mod runner;
@@ -45,7 +49,8 @@ fn run(args: &[String]) -> Result<()> {
             let stdio = startup::take_stdio()?;
             block_on(async { mailbox::serve(stdio.into_stream()?, places).await })
         }
-        _ => refuse!(Usage, "unknown arguments {args:?}: `ncl runner` takes none"),
+        [helper, socket] if helper == "mcp" => block_on(providers::run_bridge(socket)),
+        _ => refuse!(Usage, "unknown arguments {args:?}: `ncl runner` takes none, or `mcp SOCKET`"),
     }
 }
 

@@ -12,10 +12,9 @@ use nacelle_schema::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, UnixListener},
+    net::TcpListener,
     sync::{mpsc, watch},
 };
-use uuid::Uuid;
 
 use crate::{
     journal::Journal,
@@ -34,15 +33,12 @@ pub async fn serve(
 ) -> Result<()> {
     let (link, frames) = Link::open(io).await?;
     let journal = Journal::open(&places.session)?;
-    let unavailable =
-        |what: &str, error| Code::Unavailable.because(format!("cannot listen on {what}: {error}"));
-    if places.socket.exists() {
-        std::fs::remove_file(&places.socket)?;
-    }
-    let callers = UnixListener::bind(&places.socket).map_err(|error| unavailable("the ncl socket", error))?;
-    let web = TcpListener::bind(places.proxy).await.map_err(|error| unavailable("loopback", error))?;
+    let web = TcpListener::bind(places.proxy).await;
+    let web =
+        web.map_err(|error| Code::Unavailable.because(format!("cannot listen on loopback: {error}")))?;
     places.proxy = web.local_addr()?;
-    let runner = Arc::new(Runner { id: Uuid::new_v4(), places, link, journal, latest_turn: None.into() });
+    let runner = Runner::new(places, link, journal);
+    runner.listen(&runner.places.socket, socket::converse)?;
 
     let (turns, offered) = mpsc::channel(1);
     let (setups, setup) = watch::channel(None);
@@ -51,7 +47,6 @@ pub async fn serve(
         ended = read_frames(&runner, frames, setups, turns) => ended,
         ended = run_turns(&runner, offered) => ended,
         () = beat(&runner, setup) => Ok(()),
-        () = socket::serve(&runner, callers) => Ok(()),
         () = proxy::serve(&runner, web) => Ok(()),
     };
     if ended.as_ref().is_err_and(|error| error.code == Code::Corrupt) {

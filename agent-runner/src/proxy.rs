@@ -1,6 +1,6 @@
 //! The sandbox's only way out: `HTTP(S)_PROXY` and the model endpoint, on one loopback port.
 
-use std::{convert::Infallible, io, net::Ipv4Addr, sync::Arc};
+use std::{convert::Infallible, io, net::Ipv4Addr, path::PathBuf, sync::Arc};
 
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header};
 use http_body_util::BodyExt;
@@ -15,26 +15,36 @@ use tokio::{
 
 use crate::{
     link::{Body, broken, full},
-    runner::Runner,
-    socket::pause_after,
+    runner::{Runner, pause_after},
 };
 
 /// Leaves the link some streams for the mailbox, the model and `ncl`.
 const MAX_CONNECTIONS: usize = link::MAX_STREAMS as usize - 16;
 
+/// One of the [`MAX_CONNECTIONS`]. The runner's own connections need none.
+type Place = Option<Arc<OwnedSemaphorePermit>>;
+
 pub async fn serve(runner: &Arc<Runner>, listener: TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(converse(runner.clone(), stream, place.into()))),
+        match listener.accept().await.and_then(|(stream, _)| stream.set_nodelay(true).map(|()| stream)) {
+            Ok(stream) => drop(tokio::spawn(converse(runner.clone(), stream, Some(place.into())))),
             Err(error) => pause_after(error).await,
         }
     }
 }
 
+/// The same proxy on a Unix socket, for the MCP library's HTTP client, which has no TLS of its own.
+pub fn on_socket(runner: &Arc<Runner>) -> Result<PathBuf> {
+    runner.listen_once("proxy", |runner, stream| converse(runner, stream, None))
+}
+
 /// The client sees a failed connection for itself, so the error has no other reader.
-async fn converse(runner: Arc<Runner>, stream: TcpStream, place: Arc<OwnedSemaphorePermit>) -> Result<()> {
-    stream.set_nodelay(true)?;
+async fn converse(
+    runner: Arc<Runner>,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    place: Place,
+) -> Result<()> {
     let service = service_fn(|request| async {
         Ok::<_, Infallible>(forward(&runner, request, place.clone()).await.unwrap_or_else(|error| {
             let mut response = Response::new(full(format!("{error}\n")));
@@ -50,11 +60,7 @@ async fn converse(runner: Arc<Runner>, stream: TcpStream, place: Arc<OwnedSemaph
         .map_err(broken)
 }
 
-async fn forward(
-    runner: &Runner,
-    request: Request<Incoming>,
-    place: Arc<OwnedSemaphorePermit>,
-) -> Result<Response<Body>> {
+async fn forward(runner: &Runner, request: Request<Incoming>, place: Place) -> Result<Response<Body>> {
     if request.method() == Method::CONNECT {
         return tunnel(runner, request, place).await;
     }
@@ -125,11 +131,7 @@ async fn own_server(uri: &Uri) -> Option<TcpStream> {
     TcpStream::connect((address, uri.port_u16().unwrap_or(80))).await.ok()
 }
 
-async fn tunnel(
-    runner: &Runner,
-    request: Request<Incoming>,
-    place: Arc<OwnedSemaphorePermit>,
-) -> Result<Response<Body>> {
+async fn tunnel(runner: &Runner, request: Request<Incoming>, place: Place) -> Result<Response<Body>> {
     refuse_broker(request.uri())?;
     if let Some(server) = own_server(request.uri()).await {
         tokio::spawn(splice(request, server, place));
@@ -151,7 +153,7 @@ async fn tunnel(
 async fn splice(
     request: Request<Incoming>,
     mut server: impl AsyncRead + AsyncWrite + Unpin,
-    _place: Arc<OwnedSemaphorePermit>,
+    _place: Place,
 ) -> io::Result<(u64, u64)> {
     const BUFFER: usize = 64 << 10;
     let mut client = TokioIo::new(upgrade::on(request).await.map_err(io::Error::other)?);

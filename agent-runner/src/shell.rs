@@ -13,7 +13,7 @@ use tokio::{io::AsyncReadExt, net::unix::pipe, process::Command};
 use crate::{
     clip::Ends,
     process::{self, Tree},
-    runner::Places,
+    turn::Turn,
 };
 
 pub const OUTCOME_UNKNOWN: &str = "Outcome unknown: the sandbox stopped while this was running. It was not \
@@ -76,9 +76,9 @@ impl Run {
     }
 }
 
-pub fn script(places: &Places, text: &str) -> Command {
+pub fn script(turn: &Turn, text: &str) -> Command {
     let mut command =
-        process::command(places, if Path::new("/bin/bash").exists() { "/bin/bash" } else { "sh" });
+        process::command(turn, if Path::new("/bin/bash").exists() { "/bin/bash" } else { "sh" });
     command.args(["-c", "--", text]);
     command
 }
@@ -132,8 +132,9 @@ mod tests {
     use super::*;
 
     async fn check(text: &str, limits: Limits) -> Run {
-        let places = Places { workspace: std::env::temp_dir(), ..Places::of_sandbox() };
-        run(script(&places, text), &limits).await.unwrap()
+        let mut command = process::leader("sh");
+        command.args(["-c", text]);
+        run(command, &limits).await.unwrap()
     }
 
     fn patient() -> Limits {

@@ -10,31 +10,13 @@ use nacelle_schema::{
     socket::{Request, Response},
 };
 use serde_json::Value;
-use tokio::{
-    io::AsyncWriteExt,
-    net::{UnixListener, UnixStream},
-};
+use tokio::{io::AsyncWriteExt, net::UnixStream};
 use tokio_util::codec::FramedRead;
 use uuid::Uuid;
 
 use crate::{journal::Step, runner::Runner, tools};
 
-pub async fn serve(runner: &Arc<Runner>, listener: UnixListener) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(converse(runner.clone(), stream))),
-            Err(error) => pause_after(error).await,
-        }
-    }
-}
-
-/// Accepting fails when descriptors run out, which passes.
-pub async fn pause_after(error: std::io::Error) {
-    eprintln!("runner: cannot accept a connection: {error}");
-    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-}
-
-async fn converse(runner: Arc<Runner>, mut stream: UnixStream) {
+pub async fn converse(runner: Arc<Runner>, mut stream: UnixStream) {
     let (reader, mut writer) = stream.split();
     let mut requests = FramedRead::new(reader, Frames::<Request>::up_to(link::MAX_FRAME));
     while let Some(request) = requests.next().await {
@@ -52,7 +34,7 @@ async fn converse(runner: Arc<Runner>, mut stream: UnixStream) {
 async fn handle(runner: &Runner, mut request: Request) -> Result<Value> {
     let turn = runner.turn()?;
     if request.command == "tool" {
-        return tools::for_script(&turn, request.args).await;
+        return tools::for_script(&turn, &request.args).await;
     }
     // A call that a runner before this one made for the same row keeps its id, so that an agent
     // which repeats it, not knowing the outcome, has it take effect once.

@@ -1,10 +1,9 @@
-//! What the process does before it has a runtime: hide the link, and reap orphans if nobody else will.
+//! What the process does before it has a runtime: hide the link from its own children.
 
 use std::{fs::File, io, os::fd::OwnedFd};
 
 use rustix::{
-    io::{Errno, fcntl_dupfd_cloexec, ioctl_fionbio},
-    process::{WaitOptions, getpid, wait},
+    io::{fcntl_dupfd_cloexec, ioctl_fionbio},
     stdio,
 };
 use tokio::{
@@ -39,36 +38,5 @@ pub fn take_stdio() -> io::Result<Stdio> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
     stdio::dup2_stdin(&null)?;
     stdio::dup2_stdout(&null)?;
-    if getpid().is_init()
-        && let Some(runner) = fork()?
-    {
-        drop(link);
-        std::process::exit(reap_until(runner)?);
-    }
     Ok(link)
-}
-
-/// The child's id in the parent. Waiting for any child in the runner itself would take the exit
-/// statuses that its own commands wait for.
-#[expect(unsafe_code, reason = "a second exec would cost the start-up time and memory of a process")]
-fn fork() -> io::Result<Option<i32>> {
-    // SAFETY: the process has one thread, so the child inherits no lock that another holds.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        0 => Ok(None),
-        child => Ok(Some(child)),
-    }
-}
-
-/// The runner's exit status, as a shell would report it.
-fn reap_until(runner: i32) -> io::Result<i32> {
-    loop {
-        match wait(WaitOptions::empty()) {
-            Ok(Some((pid, status))) if pid.as_raw_nonzero().get() == runner => {
-                return Ok(status.exit_status().unwrap_or(128 + status.terminating_signal().unwrap_or(0)));
-            }
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
 }

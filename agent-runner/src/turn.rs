@@ -4,22 +4,26 @@ use std::{collections::VecDeque, sync::Arc};
 
 use nacelle_schema::{
     Result,
-    link::{self, Ack, Commit, MAX_TEXT, Setup},
-    message::{Body, Content, Kind, Outcome, Outgoing, Row, RowKey, To},
+    link::{self, Ack, Activity, Commit, MAX_TEXT, Setup},
+    message::{Body, Content, Echo, Kind, Outcome, Outgoing, Row, RowKey, To},
 };
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::{clip::clip, journal::Store, runner::Runner};
+use crate::{clip::clip, journal::Store, prompt::internal::Filter, runner::Runner};
 
 pub struct Turn {
     pub runner: Arc<Runner>,
     pub setup: Arc<Setup>,
     /// Of the first row. A task or an admin command is alone in its turn.
     pub kind: Kind,
+    pub context: Vec<Row>,
+    pub echoes: Vec<Echo>,
     pub stop: CancellationToken,
     rows: Mutex<Rows>,
+    arrival: Notify,
 }
 
 struct Rows {
@@ -31,6 +35,14 @@ struct Rows {
     newest: RowKey,
     /// Arrived during the turn, or `None` once it has ended. The broker offers again what is left here.
     joined: Option<Vec<Row>>,
+}
+
+impl Rows {
+    fn take(&mut self, row: Row) -> Row {
+        self.taken.push(row.key);
+        self.newest = row.key;
+        row
+    }
 }
 
 /// How the taken rows end.
@@ -61,7 +73,8 @@ impl Turn {
         let first = offer.rows.first()?;
         let (kind, newest) = (first.message.kind.clone(), first.key);
         let rows = Rows { waiting: offer.rows.into(), taken: Vec::new(), newest, joined: Some(Vec::new()) };
-        Some(Arc::new(Self { runner, setup, kind, stop: CancellationToken::new(), rows: rows.into() }))
+        let (context, echoes, (stop, arrival)) = (offer.context, offer.echoes, Default::default());
+        Some(Arc::new(Self { runner, setup, kind, context, echoes, stop, rows: rows.into(), arrival }))
     }
 
     pub fn is_task(&self) -> bool {
@@ -72,12 +85,24 @@ impl Turn {
         self.rows.lock().newest
     }
 
+    pub fn taken(&self) -> Vec<RowKey> {
+        self.rows.lock().taken.clone()
+    }
+
+    /// Of all the rows that this turn has seen.
+    pub fn newest_seq(&self) -> i64 {
+        let rows = self.rows.lock();
+        rows.waiting
+            .iter()
+            .chain(rows.joined.iter().flatten())
+            .map(|row| row.key.seq)
+            .fold(rows.newest.seq, i64::max)
+    }
+
     pub fn take_next(&self) -> Option<Row> {
         let mut rows = self.rows.lock();
         let row = rows.waiting.pop_front()?;
-        rows.taken.push(row.key);
-        rows.newest = row.key;
-        Some(row)
+        Some(rows.take(row))
     }
 
     pub fn take_waiting(&self) -> Vec<Row> {
@@ -92,10 +117,40 @@ impl Turn {
                 joined.push(row);
             }
         }
+        self.arrival.notify_waiters();
+    }
+
+    pub fn take_joined(&self) -> Vec<Row> {
+        let mut rows = self.rows.lock();
+        let joined = rows.joined.as_mut().map(std::mem::take).unwrap_or_default();
+        joined.into_iter().map(|row| rows.take(row)).collect()
+    }
+
+    /// Waits for such a row to join. `None` once the turn has ended.
+    pub async fn take_first(&self, wanted: impl Fn(&Row) -> bool) -> Option<Row> {
+        loop {
+            let arrival = self.arrival.notified();
+            {
+                let mut rows = self.rows.lock();
+                let found = rows.joined.as_mut()?.extract_if(.., |row| wanted(row)).next();
+                if let Some(row) = found {
+                    return Some(rows.take(row));
+                }
+            }
+            arrival.await;
+        }
     }
 
     pub fn close(&self) {
         self.rows.lock().joined = None;
+        self.arrival.notify_waiters();
+    }
+
+    /// Voids the text shown so far. `public` is whether people may watch the new text arrive.
+    pub fn narrate(&self, public: bool) -> Narration<'_> {
+        self.runner.show(Activity::Thinking);
+        let for_people = public && !self.is_task() && self.kind != Kind::Agent;
+        Narration { runner: &self.runner, filter: for_people.then(Filter::default) }
     }
 
     /// Ends the taken rows, in one transaction with whatever `also` writes.
@@ -129,12 +184,11 @@ impl Turn {
     }
 
     /// Sends at once, without settling anything. The commit and its one row share the id.
-    pub fn send(&self, id: Uuid, body: Body) -> Result<()> {
-        self.runner
-            .commit(Commit { id, outgoing: vec![self.outgoing(id, body)], acks: Vec::new() }, |_| Ok(()))
+    pub fn send(&self, outgoing: Outgoing) -> Result<()> {
+        self.runner.commit(Commit { id: outgoing.id, outgoing: vec![outgoing], acks: Vec::new() }, |_| Ok(()))
     }
 
-    fn outgoing(&self, id: Uuid, body: Body) -> Outgoing {
+    pub fn outgoing(&self, id: Uuid, body: Body) -> Outgoing {
         Outgoing { id, answers: self.answers(), body, deliver_after: None }
     }
 
@@ -156,5 +210,22 @@ impl Turn {
     /// runner cannot tell where a name leads, and takes a repeat of such text for the same message.
     fn reaches_asker(&self, to: &To) -> bool {
         self.kind != Kind::Agent || *to != To::OwnChat
+    }
+}
+
+/// The text of one model call, on its way to channels that can show it.
+pub struct Narration<'a> {
+    runner: &'a Runner,
+    /// `None` when nobody may watch.
+    filter: Option<Filter>,
+}
+
+impl Narration<'_> {
+    pub fn push(&mut self, text: &str) {
+        if let Some(shown) =
+            self.filter.as_mut().map(|filter| filter.push(text)).filter(|shown| !shown.is_empty())
+        {
+            self.runner.show(Activity::Text(clip(&shown, MAX_TEXT).into_owned()));
+        }
     }
 }

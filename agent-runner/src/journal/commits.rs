@@ -28,6 +28,10 @@ impl Store<'_> {
         Ok(())
     }
 
+    pub fn has_commit(&self, id: Uuid) -> Result<bool> {
+        self.0.exists("SELECT 1 FROM commits WHERE id = ?", [id.to_string()])
+    }
+
     pub fn confirm(&self, id: Uuid) -> Result<()> {
         self.0.run("UPDATE commits SET confirmed = 1 WHERE id = ?", [id.to_string()]).map(drop)
     }

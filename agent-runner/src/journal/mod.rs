@@ -1,7 +1,9 @@
 //! `outbound.db`: replies, acknowledgements and the conversation, committed together.
 
 mod commits;
+mod entries;
 mod marks;
+mod passages;
 
 use std::{
     fs, io,
@@ -16,7 +18,7 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use serde::de::DeserializeOwned;
 
-pub use self::marks::Step;
+pub use self::{entries::Fact, marks::Step};
 
 const FILE: &str = "outbound.db";
 

@@ -79,7 +79,7 @@ async fn run(turn: &Turn, row: RowKey, text: &str, data: &Value) -> Result<Endin
     }
     runner.journal.write(Durability::PowerLoss, |store| store.mark(row, &Step::Command, &()))?;
     tools::announce(runner, "shell", text, COMMAND_TIME);
-    let mut command = shell::script(&runner.places, text);
+    let mut command = shell::script(turn, text);
     if !data.is_null() {
         command.env("NCL_TASK_DATA", data.to_string());
     }

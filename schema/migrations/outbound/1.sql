@@ -23,3 +23,36 @@ CREATE TABLE marks (
     value TEXT NOT NULL,
     PRIMARY KEY (row_seq, row_nonce, step)
 ) STRICT, WITHOUT ROWID;
+
+-- The conversation. A tool call and its result are one entry, so nothing can part them.
+CREATE TABLE entries (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    item TEXT NOT NULL,
+    -- The unsettled rows that it belongs to, as a JSON array. Empty once its turn has ended.
+    owners TEXT NOT NULL,
+    -- Compacted away: still searchable, but no longer shown to the model.
+    archived INTEGER NOT NULL DEFAULT 0,
+    indexed INTEGER NOT NULL DEFAULT 0
+) STRICT;
+CREATE INDEX live_entries ON entries (id) WHERE NOT archived;
+
+-- The context rows and echoes most recently put into the conversation, since they may be offered again.
+CREATE TABLE overheard (
+    seq INTEGER PRIMARY KEY,
+    fingerprint TEXT NOT NULL UNIQUE
+) STRICT;
+
+-- Single values, as JSON: the summary, the token counts, an outside agent's conversation id.
+CREATE TABLE facts (
+    name TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- Filled when a search needs it. `file` is empty for the conversation, and `stamp` tells a changed file.
+CREATE VIRTUAL TABLE passages USING fts5 (
+    words,
+    text UNINDEXED,
+    file UNINDEXED,
+    stamp UNINDEXED,
+    tokenize = 'porter unicode61 remove_diacritics 2'
+);
