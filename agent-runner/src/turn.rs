@@ -141,6 +141,13 @@ impl Turn {
         }
     }
 
+    /// A stop that crossed the turn's end on the link has nothing left to stop.
+    pub fn interrupt(&self) {
+        if self.rows.lock().joined.is_some() {
+            self.stop.cancel();
+        }
+    }
+
     pub fn close(&self) {
         self.rows.lock().joined = None;
         self.arrival.notify_waiters();

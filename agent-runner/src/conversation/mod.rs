@@ -29,8 +29,8 @@ use crate::{
 const MAX_PARKED: usize = 200;
 
 pub struct Conversation {
-    /// Stands for the archived entries.
-    summary: Option<Item>,
+    /// Stands for the archived entries: as it was written, and as the model reads it.
+    summary: Option<(String, Item)>,
     entries: Vec<Entry>,
     /// Open entries of other turns.
     parked: Vec<Entry>,
@@ -41,7 +41,8 @@ impl Conversation {
         journal.read(|store| {
             let (entries, parked) =
                 store.live_entries()?.into_iter().partition(|entry| entry.owners.is_empty());
-            Ok(Self { summary: store.fact(Fact::Summary)?, entries, parked })
+            let summary: Option<String> = store.fact(Fact::Summary)?;
+            Ok(Self { summary: summary.map(framed), entries, parked })
         })
     }
 
@@ -49,12 +50,13 @@ impl Conversation {
         &self.entries
     }
 
-    pub fn summary(&self) -> Option<&Item> {
-        self.summary.as_ref()
+    /// Empty if there is none.
+    pub fn summary(&self) -> &str {
+        self.summary.as_ref().map_or("", |(text, _)| text)
     }
 
     pub fn items(&self) -> impl Iterator<Item = &Item> {
-        self.summary.iter().chain(self.entries.iter().map(|entry| &entry.item))
+        self.summary.iter().map(|(_, item)| item).chain(self.entries.iter().map(|entry| &entry.item))
     }
 
     /// The running turn's.
@@ -63,8 +65,7 @@ impl Conversation {
     }
 
     pub fn tokens(&self) -> usize {
-        let summary = self.summary.as_ref().map_or(0, |summary| summary.text().len() / BYTES_PER_TOKEN);
-        summary + self.entries.iter().map(|entry| entry.tokens).sum::<usize>()
+        self.summary().len() / BYTES_PER_TOKEN + self.entries.iter().map(|entry| entry.tokens).sum::<usize>()
     }
 
     /// Takes the offered rows, and says whether a runner before this one had started on them.
@@ -204,8 +205,8 @@ impl Conversation {
             let stale = self.parked.len().saturating_sub(MAX_PARKED);
             self.parked.drain(..stale).try_for_each(|entry| store.remove_entry(entry.id))?;
             let Some(summary) = summary else { return Ok(()) };
-            self.summary = Some(frame::summary(summary));
-            store.set_fact(Fact::Summary, &self.summary)
+            self.summary = Some(framed(summary.into()));
+            store.set_fact(Fact::Summary, &summary)
         })
     }
 
@@ -218,6 +219,11 @@ impl Conversation {
         }
         Ok(())
     }
+}
+
+fn framed(summary: String) -> (String, Item) {
+    let item = frame::summary(&summary);
+    (summary, item)
 }
 
 /// Gives a result to each call that lacks one, and says whether any did. Only the first can have started.

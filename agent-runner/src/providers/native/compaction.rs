@@ -1,6 +1,6 @@
 //! Keeping the conversation inside the model's window, by summarising its start.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, collections::HashMap};
 
 use nacelle_schema::link::Model;
 
@@ -60,6 +60,10 @@ impl Asking<'_> {
         self.room() * BYTES_PER_TOKEN / 2
     }
 
+    fn summary_limit(&self) -> usize {
+        self.piece_limit() / 2
+    }
+
     /// Frees most of the room at once, so that the cached prefix changes seldom.
     pub async fn make_room(&mut self) -> Result<(), Trouble> {
         let room = self.room();
@@ -69,10 +73,8 @@ impl Asking<'_> {
         self.summarise(old_entries(self.conversation.entries(), room / 4)).await?;
         if self.conversation.tokens() > room {
             let journal = &self.turn.runner.journal;
-            if let Some(summary) =
-                self.conversation.summary().map(Item::text).filter(|text| text.len() > room)
-            {
-                self.conversation.archive(journal, &[], Some(&clip(&summary, room)))?;
+            if let Cow::Owned(shorter) = clip(self.conversation.summary(), self.summary_limit()) {
+                self.conversation.archive(journal, &[], Some(&shorter))?;
             }
             let each = room / 2 / self.conversation.entries().len().max(1);
             self.conversation.rewrite(journal, |entry| {
@@ -96,11 +98,11 @@ impl Asking<'_> {
             return Ok(());
         }
         let ids: Vec<_> = old.iter().map(|entry| entry.id).collect();
-        let earlier = self.conversation.summary().map(Item::text).unwrap_or_default();
+        let earlier = self.conversation.summary().to_owned();
         let transcript: String = old.iter().map(|entry| entry.item.transcript(SUMMARISED_BYTES)).collect();
-        let summary = self.write_summary(&(earlier.clone() + &transcript)).await?;
+        let summary = self.write_summary(&format!("{earlier}\n\n{transcript}")).await?;
         let summary = summary.unwrap_or_else(|| format!("{earlier}\n{LOST}"));
-        let summary = clip(&summary, self.room() * BYTES_PER_TOKEN / 4);
+        let summary = clip(&summary, self.summary_limit());
         Ok(self.conversation.archive(&self.turn.runner.journal, &ids, Some(&summary))?)
     }
 

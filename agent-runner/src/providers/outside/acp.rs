@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::{
-    Agent, PLACEHOLDER_KEY, endpoint,
+    Agent, Launch, PLACEHOLDER_KEY, endpoint,
     pipe::{Pipe, greeting},
     tool_server,
 };
@@ -35,9 +35,9 @@ pub struct Acp {
 
 #[async_trait]
 impl Agent for Acp {
-    async fn start(turn: &Turn, system: &str, resume: Option<&str>) -> Result<Self> {
+    async fn start(turn: &Turn, launch: &Launch, system: &str, resume: Option<&str>) -> Result<Self> {
         let mut acp = Self {
-            pipe: Pipe::spawn(&mut command(turn)?)?,
+            pipe: Pipe::spawn(&mut command(turn, launch)?)?,
             session: String::new(),
             takes_images: false,
             system: system.into(),
@@ -107,7 +107,7 @@ impl Agent for Acp {
         match result["stopReason"].as_str() {
             Some("refusal") => refuse!(Invalid, "the agent declined this request."),
             Some(reason) if reason != "end_turn" && reply.trim().is_empty() => {
-                refuse!(Unavailable, "the agent stopped early ({}).", preview(reason, 50))
+                refuse!(Invalid, "the agent stopped early ({}).", preview(reason, 50))
             }
             _ => Ok((reply, usage)),
         }
@@ -185,7 +185,7 @@ impl Acp {
                 (None, id) if *id == self.last_request => {
                     self.awaiting = false;
                     return match message["error"]["message"].as_str() {
-                        Some(why) => refuse!(Unavailable, "the agent failed: {}", preview(why, 500)),
+                        Some(why) => refuse!(Invalid, "the agent failed: {}", preview(why, 500)),
                         None => Ok(message["result"].clone()),
                     };
                 }
@@ -208,7 +208,7 @@ fn response(id: &Value, method: &str, params: &Value, permit: bool) -> Value {
     json!({"jsonrpc": "2.0", "id": id, "result": {"outcome": outcome}})
 }
 
-fn command(turn: &Turn) -> Result<Command> {
+fn command(turn: &Turn, launch: &Launch) -> Result<Command> {
     let Some((program, args)) = turn.setup.command.split_first() else {
         refuse!(
             Invalid,
@@ -217,7 +217,7 @@ fn command(turn: &Turn) -> Result<Command> {
     };
     let mut command = process::command(turn, program);
     command.args(args);
-    if let Some(model) = &turn.setup.model {
+    if let Some(model) = &launch.model {
         let (vendor, url) = match model.api {
             Api::Anthropic => ("ANTHROPIC", endpoint(turn, model)),
             Api::OpenAi => ("OPENAI", endpoint(turn, model) + "/v1"),

@@ -3,13 +3,13 @@
 use std::{fs, time::Duration};
 
 use async_trait::async_trait;
-use nacelle_schema::{Result, link::Api, refuse, text::preview};
+use nacelle_schema::{Code, Result, link::Api, refuse, text::preview};
 use serde_json::{Value, json};
 use tokio::process::Command;
 use uuid::Uuid;
 
 use super::{
-    Agent, PLACEHOLDER_KEY, endpoint,
+    Agent, Launch, PLACEHOLDER_KEY, endpoint,
     pipe::{Pipe, greeting},
     tool_server,
 };
@@ -27,9 +27,9 @@ pub struct Claude {
 
 #[async_trait]
 impl Agent for Claude {
-    async fn start(turn: &Turn, system: &str, resume: Option<&str>) -> Result<Self> {
+    async fn start(turn: &Turn, launch: &Launch, system: &str, resume: Option<&str>) -> Result<Self> {
         let id = resume.map_or_else(|| Uuid::new_v4().to_string(), str::to_owned);
-        let mut command = command(turn, system)?;
+        let mut command = command(turn, launch, system)?;
         command.arg(format!("--{}={id}", if resume.is_some() { "resume" } else { "session-id" }));
         let mut claude =
             Self { pipe: Pipe::spawn(&mut command)?, id, system: system.into(), answering: false };
@@ -112,9 +112,9 @@ impl Claude {
     }
 }
 
-fn command(turn: &Turn, system: &str) -> Result<Command> {
+fn command(turn: &Turn, launch: &Launch, system: &str) -> Result<Command> {
     let (setup, places) = (&turn.setup, &turn.runner.places);
-    let Some(model) = setup.model.as_ref().filter(|model| model.api == Api::Anthropic) else {
+    let Some(model) = launch.model.as_ref().filter(|model| model.api == Api::Anthropic) else {
         refuse!(
             Invalid,
             "provider claude needs a model with api = \"anthropic\": name one with `ncl groups config update --model`."
@@ -180,7 +180,9 @@ fn outcome(result: &Value) -> Result<(String, Usage)> {
     let text = result["result"].as_str();
     if result["is_error"] == true {
         let why = text.or(result["errors"][0].as_str()).or(result["subtype"].as_str());
-        refuse!(Unavailable, "Claude Code failed: {}", preview(why.unwrap_or_default(), 500));
+        let passing = matches!(result["api_error_status"].as_u64(), Some(408 | 409 | 429 | 500..));
+        let code = if passing { Code::Unavailable } else { Code::Invalid };
+        return Err(code.because(format!("Claude Code failed: {}", preview(why.unwrap_or_default(), 500))));
     }
     Ok((text.unwrap_or_default().into(), Usage::default().updated_by_anthropic(&result["usage"])))
 }

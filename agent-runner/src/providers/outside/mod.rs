@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use nacelle_schema::{
-    Result,
+    Code, Result,
     db::Durability,
     entities::Provider,
     link::{MODELS, Model, Setup},
@@ -41,16 +41,17 @@ const MAX_INPUT: usize = 100_000;
 /// Entries that a briefing can draw on. Older ones stay searchable.
 const RECENT: usize = 60;
 const INTERRUPT_TIME: std::time::Duration = std::time::Duration::from_secs(3);
-const RESUMED: &str = "The sandbox restarted while you were answering what follows, so you may have seen it. A \
-                       command that was cut off has an unknown outcome: check before you repeat anything.";
+const AGAIN: &str = "You were restarted while answering what follows, so you may have seen it. A command that \
+                     was cut off has an unknown outcome: check before you repeat anything.";
 /// Stands in for the key, which the gateway adds.
 const PLACEHOLDER_KEY: &str = "added-by-the-gateway";
 
-/// A running program, with one conversation open. Its errors are for the sender to read.
+/// A running program, with one conversation open. Its errors are for the sender to read, and those
+/// of a prompt are `Unavailable` only if another model might do better.
 #[async_trait]
 pub trait Agent: Send + Sized {
     /// Fails if it cannot resume the conversation that is named.
-    async fn start(turn: &Turn, system: &str, resume: Option<&str>) -> Result<Self>;
+    async fn start(turn: &Turn, launch: &Launch, system: &str, resume: Option<&str>) -> Result<Self>;
 
     fn conversation_id(&self) -> &str;
 
@@ -70,16 +71,28 @@ pub trait Agent: Send + Sized {
     async fn cancel(&mut self) -> Result<()>;
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+/// What a program is started with. It is started again when this changes.
+#[derive(PartialEq)]
+pub struct Launch {
+    setup: Arc<Setup>,
+    model: Option<Model>,
+}
+
+#[derive(Serialize, Deserialize)]
 struct Saved {
     provider: Provider,
     id: String,
 }
 
+struct Prompt {
+    text: String,
+    images: Vec<Image>,
+    public: bool,
+}
+
 pub struct Outside<A> {
     conversation: Conversation,
-    /// With the setup that it was started under.
-    running: Option<(A, Arc<Setup>)>,
+    running: Option<(A, Launch)>,
 }
 
 impl<A: Agent> Outside<A> {
@@ -88,27 +101,31 @@ impl<A: Agent> Outside<A> {
     }
 
     /// The outer error is the journal's, and the inner one the agent's.
-    async fn ask(
-        &mut self,
-        turn: &Turn,
-        mut text: String,
-        images: &[Image],
-        public: bool,
-    ) -> Result<Result<String>> {
+    async fn ask(&mut self, turn: &Turn, mut prompt: Prompt) -> Result<Result<String>> {
+        let launch = |model: &Option<Model>| Launch { setup: turn.setup.clone(), model: model.clone() };
+        match self.ask_once(turn, launch(&turn.setup.model), &prompt).await? {
+            Err(error) if error.code == Code::Unavailable && turn.setup.fallback_model.is_some() => {
+                prompt.text.insert_str(0, &Item::note(AGAIN).text());
+                self.ask_once(turn, launch(&turn.setup.fallback_model), &prompt).await
+            }
+            answer => Ok(answer),
+        }
+    }
+
+    async fn ask_once(&mut self, turn: &Turn, launch: Launch, prompt: &Prompt) -> Result<Result<String>> {
         let journal = &turn.runner.journal;
         let saved: Option<Saved> = journal.read(|store| store.fact(Fact::Outside))?;
         let known = saved.filter(|saved| saved.provider == turn.setup.provider).map(|saved| saved.id);
-        let agent = match start(&mut self.running, turn, known.as_deref()).await {
+        let agent = match start(&mut self.running, turn, launch, known.as_deref()).await {
             Ok(agent) => agent,
             Err(error) => return Ok(Err(error)),
         };
-        if known.as_deref() != Some(agent.conversation_id()) {
-            text = briefing(&self.conversation) + &text;
-        }
+        let is_fresh = known.as_deref() != Some(agent.conversation_id());
+        let past = if is_fresh { briefing(&self.conversation) } else { String::new() };
         // Synced, since the agent's tools run without the runner's knowledge.
         let saved = Saved { provider: turn.setup.provider, id: agent.conversation_id().into() };
         journal.write(Durability::PowerLoss, |store| store.set_fact(Fact::Outside, &saved))?;
-        match agent.prompt(turn, &text, images, public).await {
+        match agent.prompt(turn, &(past + &prompt.text), &prompt.images, prompt.public).await {
             Ok((reply, spent)) => {
                 journal.write(Durability::Crash, |store| commands::count(store, spent)).map(|()| Ok(reply))
             }
@@ -122,28 +139,29 @@ impl<A: Agent> Outside<A> {
 
 /// The running agent if it still fits, else one that has resumed `known`, else a fresh one.
 async fn start<'a, A: Agent>(
-    running: &'a mut Option<(A, Arc<Setup>)>,
+    running: &'a mut Option<(A, Launch)>,
     turn: &Turn,
+    launch: Launch,
     known: Option<&str>,
 ) -> Result<&'a mut A> {
-    let window = turn.setup.model.as_ref().map_or(usize::MAX, |model| model.context_window as usize);
+    let window = launch.model.as_ref().map_or(usize::MAX, |model| model.context_window as usize);
     let system = system::build(turn, window, &tools::catalogue(turn).await.troubles);
-    running.take_if(|(agent, setup)| {
-        *setup != turn.setup || Some(agent.conversation_id()) != known || !agent.accepts(&system)
+    running.take_if(|(agent, launched)| {
+        *launched != launch || Some(agent.conversation_id()) != known || !agent.accepts(&system)
     });
     let (agent, _) = match running {
         Some(running) => running,
         None => {
-            let agent = match A::start(turn, &system, known).await {
+            let agent = match A::start(turn, &launch, &system, known).await {
                 Err(error) if known.is_some() => {
                     eprintln!(
                         "runner: cannot resume the agent's conversation, so a fresh one starts: {error}"
                     );
-                    A::start(turn, &system, None).await
+                    A::start(turn, &launch, &system, None).await
                 }
                 started => started,
             };
-            running.insert((agent?, turn.setup.clone()))
+            running.insert((agent?, launch))
         }
     };
     Ok(agent)
@@ -151,10 +169,8 @@ async fn start<'a, A: Agent>(
 
 /// What the runner knows of the turns before this one.
 fn briefing(conversation: &Conversation) -> String {
-    let closed =
-        conversation.entries().iter().filter(|entry| entry.owners.is_empty()).map(|entry| &entry.item);
-    let past: String =
-        conversation.summary().into_iter().chain(closed).map(|item| item.transcript(8000)).collect();
+    let closed = conversation.items().count() - conversation.open_items().count();
+    let past: String = conversation.items().take(closed).map(|item| item.transcript(MAX_INPUT / 8)).collect();
     if past.is_empty() { past } else { format!("<context>\n{}</context>\n", clip(&past, MAX_INPUT)) }
 }
 
@@ -171,12 +187,12 @@ impl<A: Agent> Converser for Outside<A> {
 
     async fn converse(&mut self, turn: &Turn, data: Value) -> Result<()> {
         let resumed = self.conversation.begin(turn, &data, MAX_INPUT).await?;
-        let note = resumed.then(|| Item::note(RESUMED));
+        let note = resumed.then(|| Item::note(AGAIN));
         let text = note.iter().chain(self.conversation.open_items()).map(Item::text).collect();
         let sees = turn.setup.model.as_ref().is_none_or(|model| model.vision);
         let paths = self.conversation.open_items().flat_map(Item::images).filter(|_| sees);
         let images: Vec<_> = paths.filter_map(|path| media::load_image(path)).collect();
-        let (last, ending) = match self.ask(turn, text, &images, true).await? {
+        let (last, ending) = match self.ask(turn, Prompt { text, images, public: true }).await? {
             Ok(reply) => (
                 Item::Step { model: String::new(), parts: vec![Part::Text(reply.clone())] },
                 Ending::reply(reply),
@@ -191,7 +207,10 @@ impl<A: Agent> Converser for Outside<A> {
 
     /// No command for this is common to all agents, so the summary opens a fresh conversation.
     async fn compact(&mut self, turn: &Turn) -> Result<Ending> {
-        let summary = match self.ask(turn, SUMMARY_REQUEST.into(), &[], false).await? {
+        let summary = match self
+            .ask(turn, Prompt { text: SUMMARY_REQUEST.into(), images: Vec::new(), public: false })
+            .await?
+        {
             Ok(summary) if !summary.trim().is_empty() => summary,
             Ok(_) => return Ok(Ending::failed("Nothing was compacted: the agent wrote no summary.")),
             Err(error) => return Ok(Ending::failed(format!("Nothing was compacted: {error}"))),

@@ -67,7 +67,7 @@ impl Pipe {
     async fn gone(&mut self) -> Error {
         let status = timeout(Duration::from_secs(1), self.tree.wait()).await.ok().and_then(Result::ok);
         let how = status.map_or("closed its output".into(), |status| format!("ended ({status})"));
-        Code::Unavailable.because(format!("{} {how}. {}", self.name, self.errors.text().await).trim())
+        Code::Internal.because(format!("{} {how}. {}", self.name, self.errors.text().await).trim())
     }
 }
 

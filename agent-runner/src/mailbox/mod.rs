@@ -39,6 +39,7 @@ pub async fn serve(
     places.proxy = web.local_addr()?;
     let runner = Runner::new(places, link, journal);
     runner.listen(&runner.places.socket, socket::converse)?;
+    let _release = Release(&runner);
 
     let (turns, offered) = mpsc::channel(1);
     let (setups, setup) = watch::channel(None);
@@ -53,6 +54,15 @@ pub async fn serve(
         runner.journal.abandon()?;
     }
     ended
+}
+
+/// The runner and its last turn hold each other, which would keep the journal open.
+struct Release<'a>(&'a Runner);
+
+impl Drop for Release<'_> {
+    fn drop(&mut self) {
+        self.0.latest_turn.lock().take();
+    }
 }
 
 async fn read_frames(
@@ -84,7 +94,7 @@ async fn read_frames(
                 }
             }
             (ToRunner::Join(rows), Some(turn)) => turn.join(unfinished(runner, rows)?),
-            (ToRunner::Interrupt, Some(turn)) => turn.stop.cancel(),
+            (ToRunner::Interrupt, Some(turn)) => turn.interrupt(),
             (ToRunner::Join(_) | ToRunner::Interrupt, None) => {}
         }
     }
@@ -135,3 +145,6 @@ async fn beat(runner: &Runner, mut setup: watch::Receiver<Option<Arc<Setup>>>) {
         runner.link.send(&FromRunner::Heartbeat);
     }
 }
+
+#[cfg(test)]
+mod tests;
