@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use nacelle_schema::{Folder, SessionId};
 
+/// The id of the broker's own session. Its cards quote strangers, so it is kept apart from agents' sessions.
+pub const OUTBOX: &str = "outbox";
+
 /// An absolute path.
 #[derive(Debug, Clone)]
 pub struct Home(PathBuf);
@@ -49,7 +52,8 @@ impl Home {
     }
 
     pub fn session(&self, id: &SessionId) -> SessionDir {
-        SessionDir(self.0.join("sessions").join(id.as_str()))
+        let parent = if id.as_str() == OUTBOX { self.0.clone() } else { self.0.join("sessions") };
+        SessionDir(parent.join(id.as_str()))
     }
 }
 

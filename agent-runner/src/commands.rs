@@ -31,7 +31,12 @@ pub async fn cost(turn: &Turn) -> Result<Ending> {
     let Usage { input, cached, output } = turn.runner.journal.read(|store| store.fact(Fact::Usage))?;
     let mut text =
         format!("This conversation has used {input} input, {cached} cached and {output} output tokens.");
-    let request = Request { id: Uuid::new_v4().to_string().into(), command: "usage".into(), args: json!({}) };
+    let request = Request {
+        id: Uuid::new_v4().to_string().into(),
+        command: "usage".into(),
+        args: json!({}),
+        answers: None,
+    };
     // The agent's scope may not allow the call, and the conversation's own counts still stand.
     if let Ok(usage) = turn.runner.link.call(&request).await {
         text += &format!("\n\n```json\n{usage:#}\n```");

@@ -67,7 +67,8 @@ impl Schema {
             // An empty file has nothing to roll back, so the switch to WAL needs no journal and its syncs.
             db.execute_batch("PRAGMA journal_mode = MEMORY")?;
         }
-        db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")?;
+        // The checkpoint syncs what a killed predecessor wrote, before anyone is told that it is stored.
+        db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA wal_checkpoint")?;
         if version < self.migrations.len() {
             Durability::Crash.apply(&db)?;
             Migrations::from_iter(self.migrations.iter().map(|sql| M::up(sql))).to_latest(&mut db).map_err(

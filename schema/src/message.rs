@@ -219,6 +219,17 @@ pub struct Card {
     pub options: Vec<CardOption>,
 }
 
+impl Card {
+    /// By value or label, in any letter case.
+    pub fn option(&self, answer: &str) -> Option<&CardOption> {
+        let answer = answer.trim().to_lowercase();
+        let by = |field: fn(&CardOption) -> &String| {
+            self.options.iter().find(|option| field(option).to_lowercase() == answer)
+        };
+        by(|option| &option.value).or_else(|| by(|option| &option.label))
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CardOption {
     pub value: String,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, Result};
+use crate::{Error, Result, message::RowKey};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -15,6 +15,9 @@ pub struct Request {
     /// The flags, with snake_case keys.
     #[serde(default)]
     pub args: Value,
+    /// From a sandbox: the row being answered, to whose route an approval's outcome returns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answers: Option<RowKey>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! Shortening text and making names of it, without cutting a character.
+//! Shortening and quoting text and making names of it, without cutting a character.
 
 use std::borrow::Cow;
 
@@ -15,6 +15,13 @@ pub fn slug(text: &str, fallback: &str) -> String {
     let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|w| !w.is_empty()).collect();
     let slug = format!("{:.40}", words.join("-")).trim_end_matches('-').to_ascii_lowercase();
     if slug.is_empty() { fallback.to_owned() } else { slug }
+}
+
+/// Someone else's text as a Markdown code block, which nothing in it can close.
+pub fn fenced(text: &str) -> String {
+    let longest_run = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest_run.max(2) + 1);
+    format!("{fence}\n{text}\n{fence}")
 }
 
 #[cfg(test)]

@@ -119,10 +119,9 @@ CREATE TABLE dropped_messages (
     PRIMARY KEY (chat_id, user_id, reason)
 ) STRICT, WITHOUT ROWID;
 
--- Where to find each failed delivery. The message itself stays in its session.
+-- The sessions in which to look for failed deliveries.
 CREATE TABLE failed_deliveries (
-    id TEXT PRIMARY KEY,
-    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE
+    session_id TEXT PRIMARY KEY REFERENCES sessions ON DELETE CASCADE
 ) STRICT, WITHOUT ROWID;
 
 -- Module: approvals
@@ -140,6 +139,9 @@ CREATE TABLE approvals (
     requester TEXT,
     origin TEXT,
     approver TEXT,
+    -- The kind of channel that it came from.
+    platform TEXT,
+    silent INTEGER NOT NULL,
     card_chat_id TEXT,
     choice TEXT,
     typed TEXT,
@@ -149,7 +151,8 @@ CREATE TABLE approvals (
     expires_at INTEGER NOT NULL
 ) STRICT;
 CREATE INDEX approvals_by_subject ON approvals (subject);
-CREATE INDEX approvals_by_action ON approvals (action, created_at);
+CREATE INDEX approvals_by_time ON approvals (created_at);
+CREATE INDEX approvals_pending ON approvals (card_chat_id) WHERE status = 'pending';
 
 -- Module: permissions
 
@@ -184,11 +187,10 @@ CREATE TABLE agent_chains (
 
 CREATE TABLE questions (
     id TEXT PRIMARY KEY,
-    outgoing_id TEXT NOT NULL,
+    outgoing_id BLOB NOT NULL,
     session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
     agent_id TEXT NOT NULL,
-    chat_id TEXT NOT NULL,
-    route TEXT NOT NULL,
+    place TEXT NOT NULL,
     card TEXT NOT NULL,
     created_at INTEGER NOT NULL
 ) STRICT;

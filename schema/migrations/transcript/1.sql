@@ -4,12 +4,8 @@ CREATE TABLE delivered (
     id TEXT NOT NULL UNIQUE,
     chat TEXT NOT NULL,
     at INTEGER NOT NULL,
+    -- A terminal has printed it.
+    shown INTEGER NOT NULL DEFAULT 0,
     entry TEXT NOT NULL
 ) STRICT;
 CREATE INDEX delivered_by_chat ON delivered (chat, cursor);
-
--- How far a terminal has shown each chat.
-CREATE TABLE seen (
-    chat TEXT PRIMARY KEY,
-    cursor INTEGER NOT NULL
-) STRICT, WITHOUT ROWID;

@@ -1,0 +1,138 @@
+//! Cutting a long reply into parts that a platform accepts.
+
+use unicode_segmentation::UnicodeSegmentation;
+
+/// The longest message that a platform takes, in the unit that it counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Limit {
+    Bytes(usize),
+    Chars(usize),
+    Utf16(usize),
+}
+
+impl Limit {
+    pub fn max(self) -> usize {
+        let (Self::Bytes(max) | Self::Chars(max) | Self::Utf16(max)) = self;
+        max
+    }
+
+    pub fn measure(self, text: &str) -> usize {
+        match self {
+            Self::Bytes(_) => text.len(),
+            Self::Chars(_) => text.chars().count(),
+            Self::Utf16(_) => text.encode_utf16().count(),
+        }
+    }
+}
+
+/// An open code fence: the line that opened it, and the run of marks that closes it.
+#[derive(Clone, Copy)]
+struct Fence<'a> {
+    line: &'a str,
+    marks: &'a str,
+}
+
+/// The fence that is open after `line`.
+fn after_line<'a>(open: Option<Fence<'a>>, line: &'a str) -> Option<Fence<'a>> {
+    let line = line.trim();
+    let info = line.trim_start_matches(if line.starts_with('~') { '~' } else { '`' });
+    let marks = line.strip_suffix(info).filter(|marks| marks.len() >= 3);
+    match (open, marks) {
+        (Some(fence), Some(marks)) if info.is_empty() && marks.starts_with(fence.marks) => None,
+        // A longer opening line would leave a part no room for code.
+        (None, Some(marks)) if !info.contains('`') && line.len() <= 32 => Some(Fence { line, marks }),
+        _ => open,
+    }
+}
+
+/// Cuts after a paragraph, else a line, else a word, else a grapheme. A code block that is cut is
+/// closed and opened again; apart from those fences the parts rejoin to the text. There is always a part.
+pub fn split(text: &str, limit: Limit) -> Vec<String> {
+    const CLOSING_ROOM: usize = 33;
+    let has_fences = text.contains("```") || text.contains("~~~");
+    let (mut parts, mut rest, mut open) = (Vec::new(), text, None::<Fence>);
+    loop {
+        let opening = open.map_or(String::new(), |fence| format!("{}\n", fence.line));
+        let room = limit.max().saturating_sub(limit.measure(&opening));
+        if fitting(rest, room, limit).1.is_empty() {
+            parts.push(opening + rest);
+            return parts;
+        }
+        let (window, _) =
+            fitting(rest, room.saturating_sub(if has_fences { CLOSING_ROOM } else { 0 }), limit);
+        let (body, after) = rest.split_at(natural_end(window));
+        let whole_lines = body.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        open = whole_lines.fold(open, after_line);
+        let newline = if body.ends_with('\n') { "" } else { "\n" };
+        let closing = open.map_or(String::new(), |fence| format!("{newline}{}", fence.marks));
+        parts.push(opening + body + &closing);
+        rest = after;
+    }
+}
+
+/// The whole graphemes that fit, and the rest. A first grapheme that is too long by itself is cut
+/// between characters, and at least one character is taken.
+fn fitting(text: &str, room: usize, limit: Limit) -> (&str, &str) {
+    fn overflow<'a>(mut pieces: impl Iterator<Item = &'a str>, room: usize, limit: Limit) -> Option<usize> {
+        let (mut used, mut bytes) = (0, 0);
+        pieces.find_map(|piece| {
+            used += limit.measure(piece);
+            bytes += piece.len();
+            (used > room).then_some(bytes - piece.len())
+        })
+    }
+    let Some(by_char) = overflow(text.split_inclusive(|_| true), room, limit) else { return (text, "") };
+    let first_unfit = text.split_at(by_char).1.chars().next().map_or(0, char::len_utf8);
+    let (window, _) = text.split_at(by_char + first_unfit);
+    let by_grapheme = overflow(window.graphemes(true), room, limit).filter(|end| *end > 0);
+    text.split_at(by_grapheme.unwrap_or(if by_char > 0 { by_char } else { first_unfit }))
+}
+
+/// The best boundary in the window's second half.
+fn natural_end(window: &str) -> usize {
+    let ends_grapheme = |end: usize| window.grapheme_indices(true).rev().any(|(start, _)| start == end);
+    let after_last = |boundary: &str| window.rfind(boundary).map(|at| at + boundary.len());
+    let mut ends = ["\n\n", "\n", ". ", "。", " "].into_iter().filter_map(after_last);
+    ends.find(|&end| end > window.len() / 2 && (end == window.len() || ends_grapheme(end)))
+        .unwrap_or(window.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_cuts_at_the_most_natural_boundary() {
+        assert_eq!(split("", Limit::Chars(10)), [""]);
+        assert_eq!(split("one two\n\nsix\nten more", Limit::Chars(14)), ["one two\n\n", "six\nten more"]);
+        assert_eq!(split("one two three", Limit::Chars(10)), ["one two ", "three"]);
+        assert_eq!(split("🙂🙂🙂", Limit::Utf16(5)), ["🙂🙂", "🙂"]);
+    }
+
+    #[test]
+    fn a_cut_code_block_is_closed_and_reopened() {
+        let code = "let x = 1;\n".repeat(820);
+        let parts = split(&format!("```rust\n{code}```"), Limit::Utf16(4096));
+        assert!(parts.len() == 3 && parts.iter().all(|part| part.len() <= 4096));
+        let inner =
+            |part: &String| part.strip_prefix("```rust\n").unwrap().strip_suffix("```").unwrap().to_owned();
+        assert_eq!(parts.iter().map(inner).collect::<String>(), code);
+    }
+
+    #[test]
+    fn parts_fit_rejoin_and_cut_no_grapheme() {
+        let pieces =
+            ["a", "word ", " \u{301}", "\n", "\r\n", "\n\n", "界", "。", "🙂", "👩‍👩‍👧", "🇩🇪", "e\u{301}"];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let text: String =
+                (0..random.usize(..200)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let max = random.usize(40..120);
+            let limit = [Limit::Bytes(max), Limit::Chars(max), Limit::Utf16(max)][random.usize(..3)];
+            let parts = split(&text, limit);
+            assert!(parts.iter().all(|part| limit.measure(part) <= max), "{limit:?} {parts:?}");
+            let graphemes: Vec<_> = parts.iter().flat_map(|part| part.graphemes(true)).collect();
+            assert_eq!(graphemes, text.graphemes(true).collect::<Vec<_>>());
+        }
+    }
+}
