@@ -27,6 +27,8 @@ pub const DEFAULT_MODEL: &str = "default";
 pub struct Settings {
     pub timezone: Zone,
     pub runtime: RuntimeSettings,
+    pub delivery: DeliverySettings,
+    pub approvals: ApprovalSettings,
     pub http: Option<HttpSettings>,
     pub models: BTreeMap<String, ModelSettings>,
     /// The `[models.*]` table whose server transcribes voice notes.
@@ -81,6 +83,9 @@ pub struct RuntimeSettings {
     pub heartbeat_timeout: Duration,
     #[serde(with = "humantime_serde")]
     pub progress_timeout: Duration,
+    /// A turn whose sandbox has died twice waits twice this long, then four and eight times.
+    #[serde(with = "humantime_serde")]
+    pub retry_delay: Duration,
 }
 
 impl Default for RuntimeSettings {
@@ -94,7 +99,34 @@ impl Default for RuntimeSettings {
             idle_timeout: Duration::from_secs(10 * 60),
             heartbeat_timeout: Duration::from_secs(60),
             progress_timeout: Duration::from_secs(30 * 60),
+            retry_delay: Duration::from_secs(5),
         }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeliverySettings {
+    #[serde(with = "humantime_serde")]
+    pub retry_for: Duration,
+}
+
+impl Default for DeliverySettings {
+    fn default() -> Self {
+        Self { retry_for: Duration::from_secs(24 * 3600) }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ApprovalSettings {
+    #[serde(with = "humantime_serde")]
+    pub expire_after: Duration,
+}
+
+impl Default for ApprovalSettings {
+    fn default() -> Self {
+        Self { expire_after: Duration::from_secs(7 * 24 * 3600) }
     }
 }
 
@@ -144,7 +176,7 @@ impl Settings {
             .map_err(|error| Code::Invalid.because(format!("{}: {error}", path.display())))
     }
 
-    fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str) -> Result<Self> {
         let settings: Self = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count() + 1;

@@ -42,6 +42,10 @@ impl Secrets {
         Ok(Self(values))
     }
 
+    pub fn in_file(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
     /// The process environment wins over the file. An empty value counts as none.
     pub fn get(&self, name: &str) -> Result<SecretString> {
         use secrecy::ExposeSecret;

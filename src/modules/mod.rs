@@ -1,0 +1,19 @@
+//! Features that plug into the registry. Adding or removing one is its folder and its lines here.
+
+pub mod agent_to_agent;
+pub mod approvals;
+pub mod permissions;
+pub mod questions;
+
+use crate::app::Module;
+
+/// Interceptors run in this order.
+pub fn all() -> Vec<Module> {
+    vec![
+        permissions::MODULE,
+        approvals::MODULE,
+        agent_to_agent::MODULE,
+        questions::MODULE,
+        // <<< modules
+    ]
+}

@@ -1,0 +1,8 @@
+//! Every integration test, in one binary, since linking is what is slow.
+
+#[allow(dead_code)]
+mod harness;
+#[allow(dead_code)]
+mod model;
+
+mod first_run;
