@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use super::{Output, announce};
+use super::{Output, announce, announce_refused};
 use crate::turn::Turn;
 
 /// The fields are the arguments, and the doc comments are what the model reads.
@@ -76,7 +76,7 @@ pub fn define<T: Tool>() -> Definition {
         offered: T::offered,
         run: |call| {
             Box::pin(async move {
-                let tool: T = call.arguments()?;
+                let tool: T = call.arguments().inspect_err(|_| announce_refused(call.turn, T::NAME))?;
                 let time = tool.time();
                 announce(&call.turn.runner, T::NAME, &tool.summary(), time);
                 let ran = tokio::time::timeout(time + GRACE, tool.run(call)).await;
@@ -125,6 +125,7 @@ impl Definition {
         // A misspelt `to` would otherwise send to the wrong chat.
         if let Some(unknown) = input.keys().find(|key| self.spec.arguments().all(|(known, _)| known != *key))
         {
+            announce_refused(turn, &self.spec.name);
             refuse!(Usage, "unknown argument {unknown:?}. Usage: {}", self.spec.usage());
         }
         (self.run)(&Invocation { turn, id, tool: self, input: input.into() }).await

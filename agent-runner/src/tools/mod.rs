@@ -103,6 +103,7 @@ pub async fn call(turn: &Turn, id: Uuid, name: &str, input: Map<String, Value>) 
         None => match turn.runner.mcp.call(turn, name, input).await {
             Some(result) => result?,
             None => {
+                announce_refused(turn, name);
                 let known: Vec<_> =
                     catalogue(turn).await.specs.iter().map(|spec| spec.name.clone()).collect();
                 refuse!(
@@ -148,6 +149,10 @@ pub async fn for_script(turn: &Turn, args: &Value) -> Result<Value> {
 pub fn announce(runner: &Runner, name: &str, summary: &str, time: Duration) {
     let (name, summary) = (preview(name, 100).into(), preview(summary, 200).into());
     runner.show(Activity::Tool { name, summary, timeout_secs: time.as_secs() });
+}
+
+fn announce_refused(turn: &Turn, name: &str) {
+    announce(&turn.runner, name, "(not a valid call)", Duration::ZERO);
 }
 
 /// What both protocols accept as a tool's name or a call's id.

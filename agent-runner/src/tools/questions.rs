@@ -84,7 +84,10 @@ impl Tool for AskUserQuestion {
             Kind::Chat => row.key.seq > asked_after && row.message.attachments.is_empty(),
             _ => false,
         };
-        Ok(Output::text(match tokio::time::timeout(PATIENCE, call.turn.take_first(answers)).await {
+        // An answer joins only a turn that came from the same chat.
+        let patience =
+            if matches!(call.turn.kind, Kind::Task { .. } | Kind::Agent) { Duration::ZERO } else { PATIENCE };
+        Ok(Output::text(match tokio::time::timeout(patience, call.turn.take_first(answers)).await {
             Ok(Some(row)) => json!({"answer": row.message.text, "from": row.message.sender.id}).to_string(),
             Ok(None) | Err(_) => {
                 format!("No answer yet. One may still come, as an <answer> to question {}", call.id)

@@ -100,7 +100,15 @@ async fn run_steps(asking: &mut Asking<'_>) -> Result<(Item, Ending)> {
                 if matches!(why.cause, Cause::Rejected | Cause::Overflow) {
                     withdraw(asking)?;
                 }
-                return Ok(failure(&format!("the model {} failed: {}", asking.model.model, why.message)));
+                let remedy = if why.cause == Cause::Overflow {
+                    ". Set its `context_window` to the real size."
+                } else {
+                    ""
+                };
+                return Ok(failure(&format!(
+                    "the model {} failed: {}{remedy}",
+                    asking.model.model, why.message
+                )));
             }
         };
         let text = step.text();
