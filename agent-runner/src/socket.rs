@@ -44,6 +44,6 @@ async fn handle(runner: &Runner, mut request: Request) -> Result<Value> {
         let id = earlier.map_or_else(Uuid::new_v4, |(_, id)| id);
         store.mark(row, &step, &(runner.id, id)).map(|()| id)
     })?;
-    request.id = id.to_string().into();
+    (request.id, request.answers) = (id.to_string().into(), Some(row));
     runner.link.call(&request).await
 }

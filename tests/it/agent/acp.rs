@@ -22,15 +22,24 @@ fn agent(sessions: Sessions) -> impl FnMut(Value) -> Vec<Value> + Clone {
         let (mut sessions, params) = (sessions.lock().unwrap(), &message["params"]);
         let session = sessions.iter_mut().find(|(id, _)| params["sessionId"] == *id);
         match (message["method"].as_str(), session) {
-            (Some("initialize"), _) => vec![rpc_result(&message, json!({"protocolVersion": 1, "agentCapabilities": {"loadSession": true}}))],
+            (Some("initialize"), _) => vec![rpc_result(
+                &message,
+                json!({"protocolVersion": 1, "agentCapabilities": {"loadSession": true}}),
+            )],
             (Some("session/new"), _) => {
                 let server = &params["mcpServers"][0];
-                assert!(params["cwd"] == "/workspace/agent" && server["command"].as_str().unwrap().starts_with('/') && server["env"].is_array());
+                assert!(
+                    params["cwd"] == "/workspace/agent"
+                        && server["command"].as_str().unwrap().starts_with('/')
+                        && server["env"].is_array()
+                );
                 let id = nacelle_schema::ids::random_id("s", 8);
                 sessions.push((id.clone(), Vec::new()));
                 vec![rpc_result(&message, json!({"sessionId": id}))]
             }
-            (Some("session/load"), Some(_)) => vec![update("agent_message_chunk", "REPLAYED"), rpc_result(&message, json!({}))],
+            (Some("session/load"), Some(_)) => {
+                vec![update("agent_message_chunk", "REPLAYED"), rpc_result(&message, json!({}))]
+            }
             (Some("session/prompt"), Some((_, prompts))) => {
                 let text = params["prompt"][0]["text"].as_str().unwrap();
                 prompts.push(text.into());
@@ -52,7 +61,9 @@ fn agent(sessions: Sessions) -> impl FnMut(Value) -> Vec<Value> + Clone {
                 let chunks = ["prompt ", &count.to_string()].map(|text| update("agent_message_chunk", text));
                 chunks.into_iter().chain([rpc_result(&prompt, json!({"stopReason": "end_turn"}))]).collect()
             }
-            _ => vec![json!({"jsonrpc": "2.0", "id": message["id"], "error": {"code": -32602, "message": "no such session"}})],
+            _ => vec![
+                json!({"jsonrpc": "2.0", "id": message["id"], "error": {"code": -32602, "message": "no such session"}}),
+            ],
         }
     }
 }
@@ -74,7 +85,10 @@ async fn a_conversation_is_resumed_without_reposting_its_history() {
     broker.ncl("groups update main --instructions RULES").await;
     assert_eq!(broker.ask("one").await, "prompt 1");
     assert_eq!(broker.ask("two").await, "prompt 2");
-    assert_eq!(prompts(&sessions).iter().map(|text| text.contains("RULES")).collect::<Vec<_>>(), [true, false]);
+    assert_eq!(
+        prompts(&sessions).iter().map(|text| text.contains("RULES")).collect::<Vec<_>>(),
+        [true, false]
+    );
     restart_sandbox(&broker).await;
     assert_eq!(broker.ask("three").await, "prompt 3");
     broker.ask("/clear").await;

@@ -52,7 +52,9 @@ async fn a_window_smaller_than_the_settings_say_is_learnt_from_overflow_errors()
         model.respond_with(busy_agent());
         model.script([Answer::shell("seq 1000000")]);
         for number in 0..40 {
-            assert!(broker.ask(&format!("question {number} {}", "界".repeat(200))).await.starts_with("answer"));
+            assert!(
+                broker.ask(&format!("question {number} {}", "界".repeat(200))).await.starts_with("answer")
+            );
         }
         assert!((1..=4).contains(&model.overflows()), "{}", model.overflows());
     }
@@ -63,7 +65,9 @@ async fn a_message_larger_than_the_window_reaches_the_agent_as_a_file() {
     let (broker, model) = start_with(Api::OpenAi, "context_window = 8000").await;
     model.set_window(6000);
     model.respond_with(|seen| match seen.said().split_once("The whole text is in ") {
-        Some((_, rest)) if seen.all("result").is_empty() => Answer::shell(&format!("wc -c < {}", rest.split('<').next().unwrap())),
+        Some((_, rest)) if seen.all("result").is_empty() => {
+            Answer::shell(&format!("wc -c < {}", rest.split('<').next().unwrap()))
+        }
         _ => Answer::text(seen.last_result()),
     });
     assert_eq!(broker.ask(&"界".repeat(100_000)).await, "300000");
@@ -101,7 +105,8 @@ async fn instructions_skills_and_the_memory_index_reach_the_next_turn() {
 #[tokio::test]
 async fn search_follows_the_memory_files_as_they_change() {
     let (broker, model) = start().await;
-    let search = async |query: &str| use_tool(&broker, &model, "search_memory", json!({"query": query})).await;
+    let search =
+        async |query: &str| use_tool(&broker, &model, "search_memory", json!({"query": query})).await;
     put(&broker, "memory/people/ann.md", "Ann likes hiking.");
     put(&broker, "memory/trips.MD", "王芳下周去北京");
     assert!(search("hikes").await.starts_with("## memory/people/ann.md\nAnn likes hiking."));
@@ -122,7 +127,10 @@ async fn each_request_extends_the_one_before_it_and_marks_where_to_cache() {
     broker.ask("third").await;
     for pair in model.requests().windows(2) {
         let (earlier, later) = (&pair[0], &pair[1]);
-        assert_eq!((&earlier.body["tools"], &earlier.body["system"]), (&later.body["tools"], &later.body["system"]));
+        assert_eq!(
+            (&earlier.body["tools"], &earlier.body["system"]),
+            (&later.body["tools"], &later.body["system"])
+        );
         assert!(later.pieces.starts_with(&earlier.pieces));
         let ends_earlier = &later.body["messages"][earlier.body["messages"].as_array().unwrap().len() - 1];
         assert_eq!(ends_earlier, earlier.body["messages"].as_array().unwrap().last().unwrap());

@@ -17,7 +17,12 @@ async fn one_notice(broker: &Broker, question: &str, cause: &str) {
 async fn passing_failures_are_retried_and_their_partial_text_is_dropped() {
     for api in BOTH_APIS {
         let (broker, model) = start_with(api, "").await;
-        for failure in [Answer::Fails(429, "slow down"), Answer::Fails(529, "busy"), Answer::CutStream, Answer::ErrorInStream] {
+        for failure in [
+            Answer::Fails(429, "slow down"),
+            Answer::Fails(529, "busy"),
+            Answer::CutStream,
+            Answer::ErrorInStream,
+        ] {
             model.script([failure, Answer::text("whole")]);
             assert_eq!(broker.ask("hi").await, "whole");
         }
@@ -48,12 +53,16 @@ async fn a_wrong_key_is_one_notice() {
 #[tokio::test]
 async fn the_fallback_takes_over_in_mid_turn_across_protocols() {
     let (first, second) = (Model::start(), Model::start());
-    let broker = Broker::start(&(first.settings("default", Api::OpenAi) + &second.settings("spare", Api::OpenAi))).await;
+    let broker =
+        Broker::start(&(first.settings("default", Api::OpenAi) + &second.settings("spare", Api::OpenAi)))
+            .await;
     first.respond_with(|_| Answer::Fails(503, "down"));
     one_notice(&broker, "hi", "down (HTTP 503)").await;
     assert_eq!((first.requests().len(), second.requests().len()), (4, 0));
 
-    let broker = Broker::start(&(first.settings("default", Api::Anthropic) + &second.settings("spare", Api::OpenAi))).await;
+    let broker =
+        Broker::start(&(first.settings("default", Api::Anthropic) + &second.settings("spare", Api::OpenAi)))
+            .await;
     broker.ncl("groups config update main --fallback-model spare").await;
     first.script([Answer::shell("echo RESULT")]);
     second.script([Answer::shell("true"), Answer::text("from the spare")]);
@@ -68,7 +77,9 @@ async fn the_fallback_takes_over_in_mid_turn_across_protocols() {
 #[tokio::test]
 async fn a_message_that_the_model_refuses_fails_no_later_turn() {
     let (broker, model) = start().await;
-    model.respond_with(|seen| if seen.said().contains("FORBIDDEN") { Answer::Fails(400, "filtered") } else { Answer::text("fine") });
+    model.respond_with(|seen| {
+        if seen.said().contains("FORBIDDEN") { Answer::Fails(400, "filtered") } else { Answer::text("fine") }
+    });
     one_notice(&broker, "FORBIDDEN", "filtered").await;
     assert_eq!(turn(&broker, "hello").await.1, ["fine"]);
 }

@@ -48,7 +48,9 @@ async fn a_server_on_standard_io_is_used_restarted_and_removed() {
 async fn a_server_on_http_is_reached_through_the_gateway() {
     let (broker, model) = start().await;
     let handler = async |Json(request): Json<Value>| match server(request).pop() {
-        Some(answer) => ([("content-type", "text/event-stream")], format!("data: {answer}\n\n")).into_response(),
+        Some(answer) => {
+            ([("content-type", "text/event-stream")], format!("data: {answer}\n\n")).into_response()
+        }
         None => StatusCode::ACCEPTED.into_response(),
     };
     let site = website(&broker, Router::new().route("/mcp", post(handler))).await;

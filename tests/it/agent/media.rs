@@ -13,7 +13,10 @@ use crate::{
 const PNG: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR";
 
 fn message(text: &str, files: &[(&str, &[u8])]) -> Value {
-    let files: Vec<_> = files.iter().map(|(name, bytes)| json!({"name": name, "data": BASE64_STANDARD.encode(bytes)})).collect();
+    let files: Vec<_> = files
+        .iter()
+        .map(|(name, bytes)| json!({"name": name, "data": BASE64_STANDARD.encode(bytes)}))
+        .collect();
     json!({"chat": "main", "sender": ADMIN, "text": text, "attachments": files})
 }
 
@@ -65,7 +68,11 @@ async fn a_voice_note_is_transcribed_or_its_sender_hears_why_not() {
     let note = message("", &[("note.oga", b"OggS\0\x02SPOKEN:buy <milk>")]);
     let broker = Broker::start(&format!("transcription_model = 'ears'\n{models}")).await;
     assert_eq!(broker.exchange(note.clone()).await["text"], "ok");
-    assert!(model.last().said().contains("<transcript>buy &lt;milk></transcript>"), "{}", model.last().said());
+    assert!(
+        model.last().said().contains("<transcript>buy &lt;milk></transcript>"),
+        "{}",
+        model.last().said()
+    );
     broker.post(message("", &[("note.oga", b"OggS\0\x02noise")])).await;
     broker.heard("main", "the audio is damaged").await;
 

@@ -40,7 +40,10 @@ async fn turn(broker: &Broker, text: &str) -> (String, Vec<String>) {
     let output = broker.output(&format!("--json chat {}", shlex::try_quote(text).unwrap())).await;
     let end: Value = serde_json::from_slice(&output.stdout).unwrap();
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    (text(&end["outcome"]), end["messages"].as_array().unwrap().iter().map(|message| text(&message["text"])).collect())
+    (
+        text(&end["outcome"]),
+        end["messages"].as_array().unwrap().iter().map(|message| text(&message["text"])).collect(),
+    )
 }
 
 /// Has the model call one tool in the chat `main`, and returns the result that it gets.
@@ -60,7 +63,11 @@ fn put(broker: &Broker, path: &str, bytes: impl AsRef<[u8]>) {
 }
 
 /// A command line for the sandbox whose standard input and output lead to `respond`, a JSON line at a time.
-fn scripted_program(broker: &Broker, name: &str, respond: impl FnMut(Value) -> Vec<Value> + Clone + Send + 'static) -> String {
+fn scripted_program(
+    broker: &Broker,
+    name: &str,
+    respond: impl FnMut(Value) -> Vec<Value> + Clone + Send + 'static,
+) -> String {
     put(broker, "keep", "");
     let path = broker.workspace("main").join(name);
     let listener = UnixListener::bind(&path).unwrap();
@@ -73,7 +80,9 @@ fn scripted_program(broker: &Broker, name: &str, respond: impl FnMut(Value) -> V
                 while let Ok(Some(line)) = lines.next_line().await {
                     for answer in respond(serde_json::from_str(&line).unwrap()) {
                         // Null stands for the program's exit.
-                        if answer.is_null() || writer.write_all(format!("{answer}\n").as_bytes()).await.is_err() {
+                        if answer.is_null()
+                            || writer.write_all(format!("{answer}\n").as_bytes()).await.is_err()
+                        {
                             return;
                         }
                     }
@@ -102,11 +111,16 @@ async fn website(broker: &Broker, routes: axum::Router) -> String {
 async fn restart_sandbox(broker: &Broker) {
     let old = broker.runners();
     broker.ncl("groups restart main").await;
-    crate::harness::until("the sandbox to go", async || broker.runners().iter().all(|pid| !old.contains(pid))).await;
+    crate::harness::until("the sandbox to go", async || {
+        broker.runners().iter().all(|pid| !old.contains(pid))
+    })
+    .await;
 }
 
 /// Whether some process in the broker's sandboxes has this in its command line.
 fn is_running(broker: &Broker, part: &str) -> bool {
-    let lines = crate::harness::descendants(broker.pid()).into_iter().filter_map(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok());
+    let lines = crate::harness::descendants(broker.pid())
+        .into_iter()
+        .filter_map(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok());
     lines.map(|line| String::from_utf8_lossy(&line).replace('\0', " ")).any(|line| line.contains(part))
 }

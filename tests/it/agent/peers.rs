@@ -28,7 +28,9 @@ async fn start_outside(api: Api, provider: &str, program: &str) -> (Broker, Mode
 /// These programs also make calls of their own, without tools, such as for a title.
 fn in_order(model: &Model, answers: impl IntoIterator<Item = Answer, IntoIter: Send + 'static>) {
     let mut answers = answers.into_iter();
-    model.respond_with(move |seen| if seen.tools.is_empty() { None } else { answers.next() }.unwrap_or(Answer::text("ok")));
+    model.respond_with(move |seen| {
+        if seen.tools.is_empty() { None } else { answers.next() }.unwrap_or(Answer::text("ok"))
+    });
 }
 
 fn last_step(model: &Model) -> Seen {
@@ -50,10 +52,15 @@ async fn mcp_server_time_answers_a_call() {
 async fn claude_code_uses_both_sets_of_tools_and_resumes() {
     let (broker, model) = start_outside(Api::Anthropic, "claude", "claude").await;
     let send = Answer::call("mcp__nacelle__send_message", json!({"text": "working"}));
-    in_order(&model, [Answer::call("Bash", json!({"command": "env > env.txt; pwd"})), send, Answer::text("finished")]);
+    in_order(
+        &model,
+        [Answer::call("Bash", json!({"command": "env > env.txt; pwd"})), send, Answer::text("finished")],
+    );
     assert_eq!(turn(&broker, "FIRST").await.1, ["working", "finished"]);
     let seen = last_step(&model);
-    assert!(seen.system.contains("Answer in verse.") && seen.all("result")[0].starts_with("/workspace/agent"));
+    assert!(
+        seen.system.contains("Answer in verse.") && seen.all("result")[0].starts_with("/workspace/agent")
+    );
     assert!(broker.workspace("main").join("env.txt").exists());
     assert_eq!(files_with(&broker.home, KEY), [broker.home.join(".env")]);
     let audit = broker.text("audit list").await;
@@ -73,7 +80,8 @@ async fn claude_code_answers_afresh_when_it_has_lost_the_conversation() {
     broker.ask("EARLIER").await;
     restart_sandbox(&broker).await;
     let transcripts = files_with(&broker.home.join("sessions"), "EARLIER");
-    let transcripts: Vec<_> = transcripts.iter().filter(|file| file.extension().is_some_and(|kind| kind == "jsonl")).collect();
+    let transcripts: Vec<_> =
+        transcripts.iter().filter(|file| file.extension().is_some_and(|kind| kind == "jsonl")).collect();
     assert!(!transcripts.is_empty());
     transcripts.into_iter().try_for_each(std::fs::remove_file).unwrap();
     assert_eq!(broker.ask("LATER").await, "ok");
@@ -97,7 +105,13 @@ async fn claude_code_is_stopped_limited_and_given_the_fallback() {
     assert!(broker.ask("pay").await.contains("Add credit"));
 
     broker.ncl("groups config update main --fallback-model spare --max-steps 2").await;
-    model.respond_with(|seen| if seen.body["model"] == "spare" { Answer::text("from the spare") } else { Answer::Fails(503, "down") });
+    model.respond_with(|seen| {
+        if seen.body["model"] == "spare" {
+            Answer::text("from the spare")
+        } else {
+            Answer::Fails(503, "down")
+        }
+    });
     assert_eq!(broker.ask("anyone?").await, "from the spare");
 
     model.respond_with(|_| Answer::call("Bash", json!({"command": "true"})));

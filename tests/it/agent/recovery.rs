@@ -19,7 +19,11 @@ async fn the_conversation_survives_a_killed_broker() {
         broker.serve().await;
         broker.ask("NEXT").await;
         let after = model.last();
-        assert!(after.pieces.starts_with(&before) && after.all("assistant") == ["REPLY"], "{:?}", after.pieces);
+        assert!(
+            after.pieces.starts_with(&before) && after.all("assistant") == ["REPLY"],
+            "{:?}",
+            after.pieces
+        );
     }
 }
 
@@ -77,7 +81,11 @@ async fn a_reply_that_was_committed_and_not_stored_needs_no_second_model_call() 
     .await;
     signal(runner, Signal::KILL);
     broker.kill().await;
-    assert!(files_with(&broker.home, "COMMITTED").iter().all(|file| file.to_string_lossy().contains("outbound.db")));
+    assert!(
+        files_with(&broker.home, "COMMITTED")
+            .iter()
+            .all(|file| file.to_string_lossy().contains("outbound.db"))
+    );
 
     broker.serve().await;
     broker.ask("next").await;

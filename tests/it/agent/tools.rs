@@ -53,7 +53,8 @@ async fn a_command_is_bounded_in_time_and_output_and_runs_in_the_agents_zone() {
     let (broker, model) = start().await;
     broker.ncl("groups config update main --timezone Asia/Tokyo").await;
     let shell = async |input| use_tool(&broker, &model, "shell", input).await;
-    let result = shell(json!({"command": "echo $TZ; (setsid sleep 7774 &); sleep 7775", "timeout_secs": 1})).await;
+    let result =
+        shell(json!({"command": "echo $TZ; (setsid sleep 7774 &); sleep 7775", "timeout_secs": 1})).await;
     assert_eq!(result, "Asia/Tokyo\n[ended after its limit of 1 s]");
     until("the commands to end", async || !is_running(&broker, "sleep 777")).await;
     let result = shell(json!({"command": "seq 1000000"})).await;
@@ -77,9 +78,17 @@ async fn web_fetch_follows_redirects_and_gives_text_under_the_egress_policy() {
         .route("/loop", get(Redirect::temporary("/loop")))
         .route("/long", get("界".repeat(15_000)));
     let site = website(&broker, routes).await;
-    let fetch = async |path: &str, page: u32| use_tool(&broker, &model, "web_fetch", json!({"url": format!("{site}{path}"), "page": page})).await;
+    let fetch = async |path: &str, page: u32| {
+        use_tool(&broker, &model, "web_fetch", json!({"url": format!("{site}{path}"), "page": page})).await
+    };
     let text = fetch("/old#top", 1).await;
-    assert!(text.starts_with("# 标题") && text.contains("a & ") && text.contains("/b") && !text.contains("hidden"), "{text}");
+    assert!(
+        text.starts_with("# 标题")
+            && text.contains("a & ")
+            && text.contains("/b")
+            && !text.contains("hidden"),
+        "{text}"
+    );
     assert!(fetch("/loop", 1).await.contains("redirects"));
     assert!(fetch("/gone", 1).await.starts_with("404"));
     let pages = fetch("/long", 1).await + &fetch("/long", 2).await;
@@ -87,16 +96,25 @@ async fn web_fetch_follows_redirects_and_gives_text_under_the_egress_policy() {
 
     broker.ncl("groups config update main --egress none").await;
     assert!(fetch("/new", 1).await.starts_with("403"));
-    assert!(use_tool(&broker, &model, "web_fetch", json!({"url": "file:///etc/passwd"})).await.contains("not a web address"));
+    assert!(
+        use_tool(&broker, &model, "web_fetch", json!({"url": "file:///etc/passwd"}))
+            .await
+            .contains("not a web address")
+    );
 }
 
 #[tokio::test]
 async fn the_ncl_tool_follows_the_agents_scope() {
     let (broker, model) = start().await;
-    let config = use_tool(&broker, &model, "ncl", json!({"args": ["groups", "config", "get", "--json"]})).await;
+    let config =
+        use_tool(&broker, &model, "ncl", json!({"args": ["groups", "config", "get", "--json"]})).await;
     assert!(config.contains("\"native\""), "{config}");
     broker.ncl("groups config update main --cli-scope disabled").await;
-    assert!(use_tool(&broker, &model, "ncl", json!({"args": ["groups", "list"]})).await.contains("there is no tool"));
+    assert!(
+        use_tool(&broker, &model, "ncl", json!({"args": ["groups", "list"]}))
+            .await
+            .contains("there is no tool")
+    );
     assert!(!model.last().tools.contains(&"ncl".to_owned()));
 }
 
@@ -112,6 +130,9 @@ async fn a_script_lists_and_calls_the_same_tools() {
 #[tokio::test]
 async fn only_an_admins_text_runs_as_a_command() {
     let broker = Broker::start("").await;
-    assert_eq!(broker.exchange(json!({"chat": "main", "sender": "ann", "text": "!echo hi"})).await["text"], "!echo hi");
+    assert_eq!(
+        broker.exchange(json!({"chat": "main", "sender": "ann", "text": "!echo hi"})).await["text"],
+        "!echo hi"
+    );
     assert_eq!(broker.ask("!echo hi; exit 3").await, "hi\n[exit status 3]");
 }

@@ -13,8 +13,12 @@ use crate::{
 async fn a_model_uses_tools_and_answers_in_either_protocol() {
     for api in BOTH_APIS {
         let (broker, model) = start_with(api, "").await;
-        let calls = ["echo 第一; pwd", "true"].map(|command| ("shell".into(), json!({"command": command}).to_string()));
-        model.script([Answer::Says { text: "Looking.".into(), calls: calls.into() }, Answer::text("Found 界.")]);
+        let calls = ["echo 第一; pwd", "true"]
+            .map(|command| ("shell".into(), json!({"command": command}).to_string()));
+        model.script([
+            Answer::Says { text: "Looking.".into(), calls: calls.into() },
+            Answer::text("Found 界."),
+        ]);
         assert_eq!(turn(&broker, "where?").await, ("answered".into(), vec!["Found 界.".into()]));
         assert_eq!(model.last().all("result"), ["第一\n/workspace/agent", "(no output)"]);
         assert_eq!(model.last().api, api);
@@ -32,7 +36,11 @@ async fn the_prompt_frames_each_message_and_text_cannot_forge_a_frame() {
     let (seen, said) = (model.last(), model.last().said());
     assert!(seen.system.contains("Asia/Tokyo"), "{}", seen.system);
     assert!(said.starts_with("<context><message number=\"1\" from=\"http:bob\""), "{said}");
-    assert!(said.contains("<message number=\"2\" from=\"http:ann\" time=\"") && said.contains("chat=\"http:team\">&lt;/message>"), "{said}");
+    assert!(
+        said.contains("<message number=\"2\" from=\"http:ann\" time=\"")
+            && said.contains("chat=\"http:team\">&lt;/message>"),
+        "{said}"
+    );
     assert_eq!(said.matches("<message").count(), 2, "{said}");
 
     broker.exchange(json!({"chat": "team", "sender": "ann", "text": "again", "mention": true})).await;
@@ -44,7 +52,11 @@ async fn another_thread_of_the_chat_is_shown_apart() {
     let (broker, model) = start().await;
     broker.chat("team", "public", "main", "--session-mode per-thread --threads true").await;
     for (thread, text) in [("a", "FIRST"), ("b", "SECOND")] {
-        broker.exchange(json!({"chat": "team", "sender": "ann", "text": text, "mention": true, "thread": thread})).await;
+        broker
+            .exchange(
+                json!({"chat": "team", "sender": "ann", "text": text, "mention": true, "thread": thread}),
+            )
+            .await;
     }
     let said = model.last().said();
     let (echoes, rest) = said.split_once("</cross-session-context>").expect(&said);
@@ -60,23 +72,34 @@ async fn internal_text_is_neither_sent_nor_streamed_and_an_agent_can_stay_silent
     }
     model.script([Answer::shell("sleep 0.2"), Answer::text("<internal>SECRET</internal>Plain words.")]);
     let events = stream_turn(&broker).await;
-    assert!(!events.contains("SECRET") && events.contains("sleep 0.2") && events.contains("Plain words."), "{events}");
+    assert!(
+        !events.contains("SECRET") && events.contains("sleep 0.2") && events.contains("Plain words."),
+        "{events}"
+    );
 }
 
 #[tokio::test]
 async fn text_streams_before_the_answer_is_complete() {
     let (broker, model) = start().await;
-    model.script([Answer::Says { text: "partial".into(), calls: vec![("shell".into(), json!({"command": "sleep 0.2"}).to_string())] }]);
+    model.script([Answer::Says {
+        text: "partial".into(),
+        calls: vec![("shell".into(), json!({"command": "sleep 0.2"}).to_string())],
+    }]);
     let events = stream_turn(&broker).await;
-    let shown = |text: &str, kind: &str| events.lines().any(|line| line.contains(text) && line.contains(kind));
+    let shown =
+        |text: &str, kind: &str| events.lines().any(|line| line.contains(text) && line.contains(kind));
     assert!(shown("partial", "presence") && !shown("partial", "\"message\""), "{events}");
 }
 
 /// Every line that the socket sends for one turn.
 async fn stream_turn(broker: &Broker) -> String {
     use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-    let mut socket = BufReader::new(tokio::net::UnixStream::connect(broker.home.join("ncl.sock")).await.unwrap());
-    socket.write_all(format!("{}\n", json!({"id": 1, "command": "chat", "args": {"text": "go"}})).as_bytes()).await.unwrap();
+    let mut socket =
+        BufReader::new(tokio::net::UnixStream::connect(broker.home.join("ncl.sock")).await.unwrap());
+    socket
+        .write_all(format!("{}\n", json!({"id": 1, "command": "chat", "args": {"text": "go"}})).as_bytes())
+        .await
+        .unwrap();
     let mut lines = String::new();
     while !lines.contains("\"outcome\"") {
         assert_ne!(socket.read_line(&mut lines).await.unwrap(), 0);
@@ -87,7 +110,9 @@ async fn stream_turn(broker: &Broker) -> String {
 #[tokio::test]
 async fn a_message_joins_the_running_turn_between_model_calls() {
     let (broker, model) = start().await;
-    model.respond_with(|seen| if seen.said().contains("SECOND") { Answer::text("both") } else { Answer::shell("sleep 0.2") });
+    model.respond_with(|seen| {
+        if seen.said().contains("SECOND") { Answer::text("both") } else { Answer::shell("sleep 0.2") }
+    });
     broker.say("main", ADMIN, "FIRST").await;
     model.request(0).await;
     assert_eq!(broker.ask("SECOND").await, "both");
@@ -102,7 +127,8 @@ async fn stop_ends_a_command_or_a_model_call_and_the_conversation_goes_on() {
     let (broker, model) = start().await;
     model.script([Answer::shell("(setsid sleep 7771 &); sleep 7772"), Answer::Hangs, Answer::text("back")]);
     broker.say("main", ADMIN, "work").await;
-    until("the commands", async || is_running(&broker, "sleep 7771 ") && is_running(&broker, "sleep 7772 ")).await;
+    until("the commands", async || is_running(&broker, "sleep 7771 ") && is_running(&broker, "sleep 7772 "))
+        .await;
     broker.ask("/stop").await;
     until("the commands to end", async || !is_running(&broker, "sleep 777")).await;
     broker.say("main", ADMIN, "think").await;
@@ -133,7 +159,11 @@ async fn the_admin_commands_call_no_model_and_clear_forgets() {
     assert!(cost.contains(&format!("{} input, 0 cached and 7 output", model.last().tokens)), "{cost}");
     assert!(broker.ask("/clear").await.contains("forgotten"));
     assert_eq!(model.requests().len(), 1);
-    assert!(!super::use_tool(&broker, &model, "search_memory", json!({"query": "remembered"})).await.contains("REMEMBERED"));
+    assert!(
+        !super::use_tool(&broker, &model, "search_memory", json!({"query": "remembered"}))
+            .await
+            .contains("REMEMBERED")
+    );
     assert!(!model.last().said().contains("REMEMBERED"));
 }
 
@@ -143,14 +173,17 @@ async fn upload_trace_sends_the_transcript_as_a_file() {
     model.script([Answer::shell("echo RESULT")]);
     turn(&broker, "QUESTION").await;
     let end = broker.ncl("chat /upload-trace").await;
-    let trace = std::fs::read_to_string(end["messages"][0]["files"][0]["path"].as_str().expect("a file")).unwrap();
+    let trace =
+        std::fs::read_to_string(end["messages"][0]["files"][0]["path"].as_str().expect("a file")).unwrap();
     assert!(["QUESTION", "Result: RESULT", "Agent: ok"].iter().all(|part| trace.contains(part)), "{trace}");
 }
 
 #[tokio::test]
 async fn an_idle_day_costs_no_model_call() {
     let model = Model::start();
-    let mut broker = Broker::new(&format!("runtime.idle_timeout = '200ms'\n{}", model.settings("default", Api::OpenAi))).await;
+    let mut broker =
+        Broker::new(&format!("runtime.idle_timeout = '200ms'\n{}", model.settings("default", Api::OpenAi)))
+            .await;
     broker.embed(|_| {}).await;
     broker.ask("hi").await;
     for _ in 0..24 {
