@@ -16,6 +16,7 @@ use crate::{
     channels::terminal::Terminal,
     command::{Commands, Held},
     config::{Secrets, Settings},
+    gateway::Gateway,
     modules::approvals::{Applied, Approval},
 };
 
@@ -24,8 +25,9 @@ pub struct App(pub(crate) Arc<Shared>);
 
 pub struct Shared {
     pub hub: Hub,
-    pub settings: Settings,
-    pub secrets: Secrets,
+    pub settings: Arc<Settings>,
+    pub secrets: Arc<Secrets>,
+    pub gateway: Gateway,
     pub commands: Commands,
     pub terminal: Terminal,
     /// Where the HTTP server listens, if it does.

@@ -6,6 +6,7 @@ pub mod channels;
 pub mod cli;
 pub mod command;
 pub mod config;
+pub mod gateway;
 mod http;
 mod link;
 pub mod modules;

@@ -41,6 +41,11 @@ impl Home {
         self.0.join("channels")
     }
 
+    /// The gateway's secrets and its certificate authority. It is as private as `.env`.
+    pub fn gateway(&self) -> PathBuf {
+        self.0.join("gateway")
+    }
+
     /// What the runtimes bring into sandboxes. It is made again when missing, so no backup needs it.
     pub fn runtime(&self) -> PathBuf {
         self.0.join("runtime")

@@ -17,6 +17,7 @@ use crate::{
     channels::{self, terminal::Terminal},
     command::Commands,
     config::{Secrets, Settings},
+    gateway::Gateway,
     http,
     link::LinkServer,
     modules, runtimes,
@@ -65,7 +66,7 @@ impl Broker {
     /// Call on an actix system. When this returns, the broker is ready.
     pub fn start(options: Options, lock: Lock) -> Result<Self> {
         let Options { home, mode, clock, ncl, modules } = options;
-        let (settings, secrets) = (Settings::load(&home)?, Secrets::load(&home)?);
+        let (settings, secrets) = (Arc::new(Settings::load(&home)?), Arc::new(Secrets::load(&home)?));
         raise_descriptor_limit();
         let listener = settings.http.as_ref().filter(|_| mode == Mode::Serve).map(http::bind).transpose()?;
         let address = listener.as_ref().map(|listener| listener.local_addr()).transpose()?;
@@ -77,6 +78,7 @@ impl Broker {
                 hub: hub.clone(),
                 commands: Commands::of(&modules),
                 terminal: Terminal::start(hub)?,
+                gateway: Gateway::new(hub, settings.clone(), secrets.clone()),
                 http: address,
                 extensions: OnceLock::new(),
                 settings,

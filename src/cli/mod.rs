@@ -8,14 +8,18 @@ mod serve;
 mod tree;
 
 use std::{
-    io::IsTerminal,
+    io::{IsTerminal, Read},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use clap::{ArgMatches, FromArgMatches};
 use nacelle_actors::home::Home;
-use nacelle_schema::{Code, Result, link::SANDBOX_SOCKET_ENV, refuse};
+use nacelle_schema::{
+    Code, Result,
+    link::{MAX_FRAME, SANDBOX_SOCKET_ENV},
+    refuse,
+};
 use serde_json::{Value, json};
 use tracing::level_filters::LevelFilter;
 
@@ -87,7 +91,9 @@ async fn run(commands: &Commands, matches: &ArgMatches) -> Result<ExitCode> {
         (Ok(Local::Init(init)), None) => init.run(&home()?, json).await?,
         (Ok(Local::Serve(serve)), None) => serve.run(home()?).await?,
         (Ok(Local::Chat(chat)), None) => return chat.run(home()?, json).await,
-        (Err(_), Some(socket)) => call(Client::at(socket), commands.find(&path)?, leaf, json).await?,
+        (Err(_), Some(socket)) => {
+            call(async { Ok(Client::at(socket)) }, commands.find(&path)?, leaf, json).await?
+        }
         (Err(_), None) if path == "status" => {
             let status = Client::of_running(&home()?)?.call(&path, Value::Null).await?;
             if json {
@@ -97,14 +103,28 @@ async fn run(commands: &Commands, matches: &ArgMatches) -> Result<ExitCode> {
             }?;
         }
         (Err(_), None) => {
-            call(Client::open(&home()?, Mode::OneCommand).await?, commands.find(&path)?, leaf, json).await?
+            call(Client::open(&home()?, Mode::OneCommand), commands.find(&path)?, leaf, json).await?
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn call(client: Client, verb: &Verb, matches: &ArgMatches, json: bool) -> Result<()> {
-    let data = client.call(verb.path, (verb.parse)(matches)?).await;
+async fn call(
+    client: impl Future<Output = Result<Client>>,
+    verb: &Verb,
+    matches: &ArgMatches,
+    json: bool,
+) -> Result<()> {
+    let mut args = (verb.parse)(matches)?;
+    if let Some(argument) = verb.piped {
+        if std::io::stdin().is_terminal() {
+            refuse!(Usage, "give the {argument} on standard input: ncl {} {}", verb.path, verb.example);
+        }
+        args[argument] = std::io::read_to_string(std::io::stdin().take(MAX_FRAME as u64))?.into();
+    }
+    // Only now, since a broker started for this command holds the home's lock.
+    let client = client.await?;
+    let data = client.call(verb.path, args).await;
     let note = verb.offline_note.filter(|_| client.runs_its_own());
     client.close().await;
     output::print(&data?, verb.columns, json)?;

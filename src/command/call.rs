@@ -44,6 +44,14 @@ struct AgentCall {
     effect: String,
 }
 
+/// A row with the folder of the agent that it belongs to.
+#[derive(Serialize)]
+pub struct Named<T> {
+    group: Option<String>,
+    #[serde(flatten)]
+    row: T,
+}
+
 fn needs_approval<T>() -> Result<T> {
     refuse!(ApprovalPending, "this needs a person's approval")
 }
@@ -117,6 +125,11 @@ impl Call {
             Some(_) => Ok(Some(self.agent(name)?.id.clone())),
             None => Ok(self.confined_to().cloned()),
         }
+    }
+
+    /// A deleted agent is shown by its id.
+    pub fn named<T>(&self, agent: Option<AgentId>, row: T) -> Named<T> {
+        Named { group: agent.map(|id| self.hub().directory.folder(&id).unwrap_or(id.to_string())), row }
     }
 
     pub async fn read<T: Send + 'static>(

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-pub use self::call::{Call, Caller, no_such};
+pub use self::call::{Call, Caller, Named, no_such};
 use crate::{
     app::{App, Module},
     config::suggest_key,
@@ -48,6 +48,8 @@ pub struct Verb {
     pub columns: &'static [&'static str],
     /// Shown when no `ncl serve` is running.
     pub offline_note: Option<&'static str>,
+    /// The argument that is read from standard input, and so shows in no process list or history.
+    pub piped: Option<&'static str>,
     pub flags: fn(clap::Command) -> clap::Command,
     pub parse: fn(&clap::ArgMatches) -> Result<Value>,
     reach: Reach,
@@ -79,6 +81,11 @@ impl Verb {
 
     pub fn offline_note(&mut self, note: &'static str) -> &mut Self {
         self.offline_note = Some(note);
+        self
+    }
+
+    pub fn piped(&mut self, argument: &'static str) -> &mut Self {
+        self.piped = Some(argument);
         self
     }
 
@@ -128,6 +135,7 @@ impl Commands {
             example: "",
             columns: &[],
             offline_note: None,
+            piped: None,
             flags: A::augment_args,
             parse: |matches| {
                 let args =

@@ -2,7 +2,7 @@
 
 mod secrets;
 
-use std::{collections::BTreeMap, net::SocketAddr, num::NonZero, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, num::NonZero, path::PathBuf, time::Duration};
 
 use chrono_tz::Tz;
 use nacelle_actors::home::Home;
@@ -29,6 +29,7 @@ pub struct Settings {
     pub runtime: RuntimeSettings,
     pub delivery: DeliverySettings,
     pub approvals: ApprovalSettings,
+    pub gateway: GatewaySettings,
     pub http: Option<HttpSettings>,
     pub models: BTreeMap<String, ModelSettings>,
     /// The `[models.*]` table whose server transcribes voice notes.
@@ -127,6 +128,21 @@ pub struct ApprovalSettings {
 impl Default for ApprovalSettings {
     fn default() -> Self {
         Self { expire_after: Duration::from_secs(7 * 24 * 3600) }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GatewaySettings {
+    /// More certificate authorities to trust, as PEM. A relative path starts at the home.
+    pub ca_file: Option<PathBuf>,
+    /// How many entries the audit log keeps of each agent and kind.
+    pub audit_entries: NonZero<u32>,
+}
+
+impl Default for GatewaySettings {
+    fn default() -> Self {
+        Self { ca_file: None, audit_entries: const { NonZero::new(10_000).unwrap() } }
     }
 }
 

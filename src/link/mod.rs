@@ -29,7 +29,7 @@ use nacelle_actors::{
 use nacelle_schema::{
     Code, Result,
     entities::Agent,
-    link::{self, Frames, MAX_FRAME, Setup, ToRunner},
+    link::{self, Activity, Frames, FromRunner, MAX_FRAME, Setup, ToRunner},
     refuse, socket,
 };
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -38,6 +38,7 @@ use tokio_util::{codec::FramedRead, io::StreamReader, sync::CancellationToken};
 use crate::{
     app::App,
     command::{self, Caller},
+    gateway::ledger::Kind,
     http::HttpError,
     runtimes,
 };
@@ -58,10 +59,12 @@ impl Launcher for LinkServer {
     async fn launch(&self, peer: Peer, kill: CancellationToken) -> Result<Launched> {
         let (hub, settings) = (&self.app.hub, &self.app.settings.runtime);
         let spec = runtimes::spec(settings, &hub.home, &*hub.directory.agent(&peer.agent)?, &peer.session);
+        self.app.gateway.trust.publish().await?;
         let Sandbox { link, exit } = self.runtime.start(spec, kill.clone()).await?;
 
         let ((outbox, down), (up, opened)) = (mpsc::channel(16), oneshot::channel());
         let mailbox = Mutex::new(Some((up, down)));
+        let (ledger, audited) = (self.app.gateway.ledger.clone(), peer.clone());
         let connection =
             Arc::new(Connection { app: self.app.clone(), peer, mailbox, calls: Semaphore::new(4) });
         let service = service_fn(move |request| connection.clone().answer(request).map(Ok::<_, Infallible>));
@@ -77,7 +80,12 @@ impl Launcher for LinkServer {
             stream::once(opened).filter_map(|body| ready(body.ok())).flat_map(Incoming::into_data_stream);
         let bytes = StreamReader::new(chunks.map(|chunk| chunk.map_err(std::io::Error::other)));
         let frames = FramedRead::new(bytes, Frames::up_to(MAX_FRAME))
-            .take_while(|frame| ready(!frame.as_ref().is_err_and(|error| error.code == Code::Unavailable)));
+            .take_while(|frame| ready(!frame.as_ref().is_err_and(|error| error.code == Code::Unavailable)))
+            .inspect(move |frame| {
+                if let Ok(FromRunner::Activity(Activity::Tool { name, summary, .. })) = frame {
+                    ledger.note(&audited, Kind::Tool, &format!("{name} {summary}"), "started");
+                }
+            });
         Ok(Launched { frames: frames.boxed(), outbox, exit })
     }
 
@@ -109,7 +117,7 @@ impl Connection {
                     upload::receive(self.app.hub.home.session(&self.peer.session), id, request.into_body());
                 stored.await.map(|()| StatusCode::NO_CONTENT.into_response())
             }
-            _ => Err(Code::Usage.because("the link has no such request")),
+            _ => Ok(self.app.gateway.handle(&self.peer, request).await.into_response()),
         };
         answer.unwrap_or_else(|error| HttpError::from(error).into_response())
     }

@@ -2,8 +2,11 @@
 
 pub mod agent_to_agent;
 pub mod approvals;
+pub mod audit;
 pub mod permissions;
 pub mod questions;
+pub mod secrets;
+pub mod usage;
 
 use crate::app::Module;
 
@@ -14,6 +17,9 @@ pub fn all() -> Vec<Module> {
         approvals::MODULE,
         agent_to_agent::MODULE,
         questions::MODULE,
+        secrets::MODULE,
+        usage::MODULE,
+        audit::MODULE,
         // <<< modules
     ]
 }

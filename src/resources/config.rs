@@ -2,7 +2,7 @@
 
 use nacelle_schema::{
     Code, Result,
-    entities::{AgentConfig, CliScope, Egress, McpServer, Provider},
+    entities::{AgentConfig, CliScope, McpServer, Provider},
     ids::check_name,
     refuse,
 };
@@ -16,6 +16,7 @@ use crate::{
     arguments,
     command::{Call, Commands, Reach},
     config::Zone,
+    gateway::egress,
 };
 
 pub fn declare(commands: &mut Commands) {
@@ -138,7 +139,7 @@ async fn update(call: Call, args: Update) -> Result<Value> {
     let zone =
         |name: &str| if name.is_empty() { Ok(None) } else { name.parse().map(|Zone(zone)| Some(zone)) };
     let timezone = args.timezone.as_deref().map(zone).transpose()?;
-    let egress = args.egress.as_deref().map(parse_egress).transpose()?;
+    let egress = args.egress.as_deref().map(egress::parse).transpose()?;
     let command = args.command.as_deref().map(words).transpose()?;
     let apply = move |config: &mut AgentConfig| {
         set(&mut config.provider, args.provider);
@@ -157,14 +158,6 @@ async fn update(call: Call, args: Update) -> Result<Value> {
         Ok(())
     };
     edit(&call, args.id.as_deref(), apply).await
-}
-
-fn parse_egress(text: &str) -> Result<Egress> {
-    Ok(match text.trim().to_lowercase().as_str() {
-        "none" => Egress::None,
-        "public" => Egress::Public,
-        hosts => Egress::Hosts(hosts.split(',').map(|host| host.trim().to_owned()).collect()),
-    })
 }
 
 fn words(command: &str) -> Result<Vec<String>> {

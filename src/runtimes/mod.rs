@@ -21,11 +21,12 @@ use std::{path::Path, process::ExitCode, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use nacelle_actors::{
+    blocking,
     home::Home,
     runtime::{Mount, Runtime, Sandbox, SandboxSpec},
 };
 use nacelle_schema::{
-    Code, Result, SessionId,
+    Result, SessionId,
     entities::Agent,
     link::{INBOX, SANDBOX_SOCKET, SANDBOX_SOCKET_ENV, SESSION_DIR, WORKSPACE},
     refuse,
@@ -34,7 +35,10 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio_util::sync::CancellationToken;
 
 use self::{docker::Docker, kit::Kit};
-use crate::config::{RuntimeKind, RuntimeSettings};
+use crate::{
+    config::{RuntimeKind, RuntimeSettings},
+    gateway::trust,
+};
 
 /// How long a new sandbox's runner may take to say its first word.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -48,10 +52,11 @@ pub fn open(settings: &RuntimeSettings, home: &Home, ncl: &Path) -> Arc<dyn Runt
 /// The one place that says what a session's sandbox holds.
 pub fn spec(settings: &RuntimeSettings, home: &Home, agent: &Agent, session: &SessionId) -> SandboxSpec {
     let folder = home.session(session);
-    SandboxSpec {
-        image: agent.config.image.clone(),
-        ..spec_with(settings, session, &home.workspace(&agent.folder), &folder.inbox(), &folder.runner())
-    }
+    let mut spec =
+        spec_with(settings, session, &home.workspace(&agent.folder), &folder.inbox(), &folder.runner());
+    spec.mounts.push(trust::bundle_mount(home));
+    spec.env.extend(trust::BUNDLE_VARIABLES.map(|name| (name.to_owned(), trust::BUNDLE.to_owned())));
+    SandboxSpec { image: agent.config.image.clone(), ..spec }
 }
 
 fn spec_with(
@@ -156,12 +161,11 @@ impl Sandboxes {
             );
         }
         let kit = self.kit.clone();
-        let (spec, root) = tokio::task::spawn_blocking(move || {
+        let (spec, root) = blocking(move || {
             ownership::prepare(kit.home(), &spec.mounts)?;
             host::Root::assemble(&kit, &spec).map(|root| (spec, root))
         })
-        .await
-        .map_err(|error| Code::Internal.because(error.to_string()))??;
+        .await?;
         match &self.engine {
             Engine::Docker(docker) => docker.start(&spec, &root, kill).await,
             #[cfg(target_os = "linux")]

@@ -6,3 +6,4 @@ mod harness;
 mod model;
 
 mod first_run;
+mod model_calls;

@@ -154,6 +154,42 @@ CREATE INDEX approvals_by_subject ON approvals (subject);
 CREATE INDEX approvals_by_time ON approvals (created_at);
 CREATE INDEX approvals_pending ON approvals (card_chat_id) WHERE status = 'pending';
 
+-- The gateway. Its records outlive the agents and sessions that they name.
+
+CREATE TABLE usage (
+    day TEXT NOT NULL,
+    agent_id TEXT NOT NULL,
+    model TEXT NOT NULL,
+    calls INTEGER NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cache_write_tokens INTEGER NOT NULL,
+    cache_read_tokens INTEGER NOT NULL,
+    PRIMARY KEY (day, agent_id, model)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE audit (
+    id INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    agent_id TEXT,
+    session_id TEXT,
+    kind TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    outcome TEXT NOT NULL
+) STRICT;
+CREATE INDEX audit_by_agent ON audit (agent_id, kind);
+
+-- In the transaction of the approval itself, so none goes unrecorded. Its payload can hold secrets.
+CREATE TRIGGER audit_request AFTER INSERT ON approvals BEGIN
+    INSERT INTO audit (at, agent_id, kind, subject, outcome)
+    VALUES (new.created_at, new.agent_id, 'approval', new.action || ' ' || new.id, new.status);
+END;
+CREATE TRIGGER audit_decision AFTER UPDATE OF status ON approvals WHEN new.status != old.status BEGIN
+    INSERT INTO audit (at, agent_id, kind, subject, outcome)
+    VALUES (CAST(unixepoch('subsec') * 1000 AS INTEGER), new.agent_id, 'approval', new.action || ' ' || new.id,
+        new.status || ifnull(' by ' || new.decided_by, ''));
+END;
+
 -- Module: permissions
 
 CREATE TABLE denied_senders (
