@@ -7,12 +7,15 @@ use bytes::Bytes;
 use nacelle_schema::{
     Code, Error,
     link::Activity,
-    message::{Card, Quote},
+    message::{Card, CardOption, Quote},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{channel::Intake, policy::split::Limit};
+use crate::{
+    channel::Intake,
+    policy::split::{self, Limit},
+};
 
 #[async_trait]
 pub trait Adapter: Send + Sync {
@@ -38,6 +41,21 @@ pub trait Adapter: Send + Sync {
 
     /// Best effort: it must return at once.
     fn show(&self, _chat: &str, _thread: Option<&str>, _presence: Presence) {}
+
+    /// Shows the bot as typing. Called as often as [`Capabilities::typing`] says.
+    async fn typing(&self, _chat: &str, _thread: Option<&str>) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// For a platform on which typing does not end by itself within seconds.
+    async fn stop_typing(&self, _chat: &str, _thread: Option<&str>) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Deletes one of the bot's messages. An adapter that declares [`Capabilities::stream`] needs it.
+    async fn retract(&self, _chat: &str, _message: &str) -> Result<(), Failure> {
+        Err(Failure::permanent("this channel cannot delete a message"))
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -47,9 +65,45 @@ pub struct Capabilities {
     pub reactions: bool,
     /// Without them, a card says what to type.
     pub buttons: bool,
+    /// A card with more options than this says what to type instead.
+    pub max_buttons: Option<usize>,
     /// Delivering a key twice posts once, so the record of a delivery needs no sync of its own.
     pub idempotent: bool,
+    /// With a limit, a card's title is sent as the start of its text, where it can be counted.
     pub limit: Option<Limit>,
+    /// What a piece of Markdown counts against the limit once it is rendered.
+    pub measure: Option<fn(&str) -> usize>,
+    /// Each file is a part of its own, without text, so that a crash can repeat only one request.
+    pub separate_files: bool,
+    pub pace: Option<Pace>,
+    /// How often [`Adapter::typing`] is called while an agent works.
+    pub typing: Option<Duration>,
+    /// How often a reply that is still being written is shown, by posting and then editing a draft.
+    pub stream: Option<Duration>,
+}
+
+impl Capabilities {
+    /// The text as messages that fit, one at least.
+    pub fn parts(self, text: &str) -> impl Iterator<Item = String> {
+        let rendered = move |part: &str| self.measure.map_or(0, |measure| measure(part));
+        let cut = self.limit.map(|limit| split::parts(text, limit, rendered));
+        cut.into_iter().flatten().chain(self.limit.is_none().then(|| text.to_owned()))
+    }
+}
+
+/// The time between two sends that a platform tolerates in the long run. A few may come at once.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Pace {
+    pub direct: Duration,
+    pub group: Duration,
+    /// Over all chats.
+    pub overall: Duration,
+}
+
+impl Pace {
+    pub const fn per_chat(interval: Duration) -> Self {
+        Self { direct: interval, group: interval, overall: Duration::ZERO }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -107,6 +161,11 @@ pub struct Click {
 }
 
 impl Click {
+    /// What a button carries: under 64 ASCII bytes, however long the option. [`Click::typed`] reads it.
+    pub fn payload(card: &Card, option: &CardOption) -> String {
+        format!("{} {}", card.id, option.digest())
+    }
+
     /// Reads `<card id> <option>`, which stands in for a button on any platform.
     pub fn typed(text: &str) -> Option<Self> {
         let (card, option) = text.trim().trim_matches('`').split_once(char::is_whitespace)?;
@@ -124,6 +183,8 @@ pub struct Part {
     /// The same on every attempt.
     pub key: String,
     pub chat: String,
+    /// Whether the chat has more than one person in it.
+    pub group: bool,
     pub thread: Option<String>,
     /// The folder of the agent that speaks; unset for the broker.
     pub agent: Option<String>,
@@ -180,6 +241,10 @@ pub enum Class {
 impl Failure {
     pub fn transient(cause: impl ToString) -> Self {
         Self { class: Class::Transient { retry_after: None }, cause: cause.to_string() }
+    }
+
+    pub fn throttled(wait: Duration, cause: impl ToString) -> Self {
+        Self { class: Class::Transient { retry_after: Some(wait) }, cause: cause.to_string() }
     }
 
     pub fn permanent(cause: impl ToString) -> Self {

@@ -220,13 +220,14 @@ pub struct Card {
 }
 
 impl Card {
-    /// By value or label, in any letter case.
+    /// By digest, or by value or label in any letter case.
     pub fn option(&self, answer: &str) -> Option<&CardOption> {
         let answer = answer.trim().to_lowercase();
         let by = |field: fn(&CardOption) -> &String| {
             self.options.iter().find(|option| field(option).to_lowercase() == answer)
         };
-        by(|option| &option.value).or_else(|| by(|option| &option.label))
+        let by_digest = self.options.iter().find(|option| option.digest() == answer);
+        by_digest.or_else(|| by(|option| &option.value)).or_else(|| by(|option| &option.label))
     }
 }
 
@@ -234,6 +235,13 @@ impl Card {
 pub struct CardOption {
     pub value: String,
     pub label: String,
+}
+
+impl CardOption {
+    /// Stands for the value where a platform leaves a button little room.
+    pub fn digest(&self) -> String {
+        format!("~{:.12}", Uuid::new_v5(&Uuid::NAMESPACE_OID, self.value.as_bytes()).simple().to_string())
+    }
 }
 
 json_column!(Message, Content, Card);

@@ -87,6 +87,9 @@ impl Broker {
             let mut registry = Registry::new(Arc::new(LinkServer::new(app.clone(), runtime)));
             let mut extensions = Extensions::default();
             app.terminal.install(&mut registry);
+            if mode == Mode::Serve {
+                channels::start(&app);
+            }
             if let Some(listener) = listener {
                 let routes = channels::http::start(&app, &mut registry)?;
                 http::serve(&app, listener, routes)?;

@@ -1,5 +1,6 @@
 //! `nacelle.toml`. Each setting is declared here once, with its default.
 
+mod channels;
 mod secrets;
 
 use std::{collections::BTreeMap, net::SocketAddr, num::NonZero, path::PathBuf, time::Duration};
@@ -17,7 +18,10 @@ use nacelle_schema::{
 use serde::Deserialize;
 use url::Url;
 
-pub use self::secrets::Secrets;
+pub use self::{
+    channels::{ChannelKind, ChannelSettings},
+    secrets::Secrets,
+};
 
 /// The model of an agent that names none.
 pub const DEFAULT_MODEL: &str = "default";
@@ -31,6 +35,8 @@ pub struct Settings {
     pub approvals: ApprovalSettings,
     pub gateway: GatewaySettings,
     pub http: Option<HttpSettings>,
+    #[serde(deserialize_with = "channels::read_later")]
+    pub channels: BTreeMap<String, ChannelSettings>,
     pub models: BTreeMap<String, ModelSettings>,
     /// The `[models.*]` table whose server transcribes voice notes.
     pub transcription_model: Option<String>,
@@ -193,12 +199,9 @@ impl Settings {
     }
 
     pub fn parse(text: &str) -> Result<Self> {
-        let settings: Self = toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            let line = before.matches('\n').count() + 1;
-            // The line itself is not shown, since people paste keys into the wrong file.
-            Code::Invalid.because(format!("line {line}: {}", suggest_key(error.message())))
-        })?;
+        let mut settings: Self =
+            toml::from_str(text).map_err(|error| at_line(text, error.span(), error.message()))?;
+        settings.channels = channels::read(text)?;
         settings.models.keys().try_for_each(|name| check_name(name))?;
         settings.transcription_model.iter().try_for_each(|name| settings.model(name).map(drop))?;
         if settings.runtime.heartbeat_timeout < Duration::from_secs(1) {
@@ -220,6 +223,12 @@ impl Settings {
         let has_model = config.model.is_some() || self.models.contains_key(DEFAULT_MODEL);
         config.provider.unwrap_or(if has_model { Provider::Native } else { Provider::Basic })
     }
+}
+
+/// The line itself is not shown, since people paste keys into the wrong file.
+fn at_line(text: &str, span: Option<std::ops::Range<usize>>, message: &str) -> nacelle_schema::Error {
+    let before = span.and_then(|span| text.get(..span.start)).unwrap_or_default();
+    Code::Invalid.because(format!("line {}: {}", before.matches('\n').count() + 1, suggest_key(message)))
 }
 
 /// Adds the nearest known key to serde's ``unknown field `x`, expected `a` or `b` ``.

@@ -5,5 +5,7 @@ mod harness;
 #[allow(dead_code)]
 mod model;
 
+#[allow(dead_code, unused_imports, unused_macros)]
+mod channels;
 mod first_run;
 mod model_calls;

@@ -182,7 +182,7 @@ impl Attendant {
         let allowed = if declared.is_zero() { declared } else { declared + tuning.heartbeat_timeout };
         *by = (*by).max(Instant::now() + tuning.progress_timeout.max(allowed));
         if let (Some(place), Some(activity)) = (audience, activity) {
-            self.hub.show(place, Presence::Activity(activity));
+            self.hub.show(&self.record.id, place, Presence::Activity(activity));
         }
     }
 

@@ -6,7 +6,7 @@ use nacelle_schema::{
     AgentId, Code, Result,
     db::Durability,
     entities::{Session, TargetType},
-    message::{Amendment, Card, Content},
+    message::{Amendment, Content},
     text::preview,
 };
 use serde_json::Value;
@@ -17,7 +17,7 @@ use crate::{
     Hub,
     adapter::{Capabilities, Failure, Operation, Part, PartFile},
     envelope::{Asker, Load, Origin, Place, ReturnPath, TO_AGENT, Target, ToAgent, stable_id},
-    policy::split::split,
+    policy::pieces::{Piece, pieces},
     registry::Action,
     store::{
         agents,
@@ -167,17 +167,13 @@ impl Drainer {
 
         let (content, outbox) = (&posting.content, self.hub.home.session(&self.record.id).outbox());
         let operation = self.operation(content, about, capabilities).await?;
-        let text = match &content.card {
-            Some(card) if !capabilities.buttons => card_as_text(card, &content.text),
-            _ => content.text.clone(),
-        };
-        let texts = capabilities.limit.map_or_else(|| vec![text.clone()], |limit| split(&text, limit));
-        if texts.len() > 1 && !matches!(operation, Operation::Post { .. }) {
+        let pieces = pieces(content, capabilities);
+        if pieces.len() > 1 && !matches!(operation, Operation::Post { .. }) {
             return Err(Failure::permanent("the new text is too long for one message: send it as a new one"));
         }
         let agent = self.record.agent_id.as_ref().and_then(|id| self.hub.directory.folder(id));
-        let last = texts.len() - 1;
-        for (index, text) in texts.into_iter().enumerate().skip(delivery.progress.sent.len()) {
+        let (count, sent) = (pieces.len(), delivery.progress.sent.len());
+        for (index, Piece { text, files, card }) in pieces.into_iter().enumerate().skip(sent) {
             let file = |file: &nacelle_schema::message::File| PartFile {
                 name: base_name(&file.name),
                 path: outbox.join(file.id.to_string()),
@@ -185,16 +181,17 @@ impl Drainer {
             let part = Part {
                 key: stable_id(&[&self.unique(delivery.id).to_string(), &index.to_string()]).to_string(),
                 chat: chat.platform_id.clone(),
+                group: chat.is_group,
                 thread: posting.place.thread.clone(),
                 agent: agent.clone(),
                 operation: operation.clone(),
                 text,
-                files: content.files.iter().filter(|_| index == last).map(file).collect(),
-                card: content.card.clone().filter(|_| index == last && capabilities.buttons),
+                files: files.iter().map(file).collect(),
+                card: card.cloned(),
                 extra: content.extra.clone(),
             };
-            delivery.progress.sent.push(channel.deliver(part).await?);
-            if index < last {
+            delivery.progress.sent.push(channel.deliver(&self.record.id, part).await?);
+            if index + 1 < count {
                 self.save(durability, delivery).await;
             }
         }
@@ -228,14 +225,4 @@ impl Drainer {
             }
         }
     }
-}
-
-/// For a platform without buttons: the card, with what to type in their place.
-fn card_as_text(card: &Card, body: &str) -> String {
-    let option = |option: &nacelle_schema::message::CardOption| {
-        format!("\n- {}: `{} {}`", option.label, card.id, option.value)
-    };
-    let options: String = card.options.iter().map(option).collect();
-    let prompt = if options.is_empty() { "" } else { "\n\nAnswer with one of:" };
-    format!("**{}**\n\n{body}{prompt}{options}", card.title)
 }

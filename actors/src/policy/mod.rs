@@ -3,6 +3,8 @@
 pub mod command;
 pub mod engage;
 pub(crate) mod fairness;
+pub mod pace;
+pub mod pieces;
 pub mod retry;
 pub mod split;
 pub(crate) mod turn;

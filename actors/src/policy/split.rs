@@ -16,6 +16,14 @@ impl Limit {
         max
     }
 
+    fn with_max(self, max: usize) -> Self {
+        match self {
+            Self::Bytes(_) => Self::Bytes(max),
+            Self::Chars(_) => Self::Chars(max),
+            Self::Utf16(_) => Self::Utf16(max),
+        }
+    }
+
     pub fn measure(self, text: &str) -> usize {
         match self {
             Self::Bytes(_) => text.len(),
@@ -48,25 +56,58 @@ fn after_line<'a>(open: Option<Fence<'a>>, line: &'a str) -> Option<Fence<'a>> {
 /// Cuts after a paragraph, else a line, else a word, else a grapheme. A code block that is cut is
 /// closed and opened again; apart from those fences the parts rejoin to the text. There is always a part.
 pub fn split(text: &str, limit: Limit) -> Vec<String> {
-    const CLOSING_ROOM: usize = 33;
+    parts(text, limit, |_| 0).collect()
+}
+
+/// Like [`split`], with each part short enough that `rendered`, its size as sent, fits the limit too.
+pub fn parts<'a>(
+    text: &'a str,
+    limit: Limit,
+    rendered: impl Fn(&str) -> usize + 'a,
+) -> impl Iterator<Item = String> + 'a {
+    /// Room for both fences and some code. No dialect makes a platform's limit of so little.
+    const LEAST_ROOM: usize = 80;
     let has_fences = text.contains("```") || text.contains("~~~");
-    let (mut parts, mut rest, mut open) = (Vec::new(), text, None::<Fence>);
-    loop {
+    let mut next = Some(Rest { text, open: None });
+    std::iter::from_fn(move || {
+        let (rest, mut room) = (next?, limit.max());
+        loop {
+            let (part, after) = rest.cut(limit.with_max(room), has_fences);
+            let size = rendered(&part);
+            if size <= limit.max() || room <= LEAST_ROOM {
+                next = after;
+                return Some(part);
+            }
+            let taken = limit.measure(&part);
+            room = (taken * limit.max() / size * 19 / 20).max(taken / 4).max(LEAST_ROOM);
+        }
+    })
+}
+
+/// The text that is still to be cut.
+#[derive(Clone, Copy)]
+struct Rest<'a> {
+    text: &'a str,
+    open: Option<Fence<'a>>,
+}
+
+impl Rest<'_> {
+    fn cut(self, limit: Limit, has_fences: bool) -> (String, Option<Self>) {
+        const CLOSING_ROOM: usize = 33;
+        let Self { text: rest, open } = self;
         let opening = open.map_or(String::new(), |fence| format!("{}\n", fence.line));
         let room = limit.max().saturating_sub(limit.measure(&opening));
         if fitting(rest, room, limit).1.is_empty() {
-            parts.push(opening + rest);
-            return parts;
+            return (opening + rest, None);
         }
         let (window, _) =
             fitting(rest, room.saturating_sub(if has_fences { CLOSING_ROOM } else { 0 }), limit);
         let (body, after) = rest.split_at(natural_end(window));
         let whole_lines = body.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        open = whole_lines.fold(open, after_line);
+        let open = whole_lines.fold(open, after_line);
         let newline = if body.ends_with('\n') { "" } else { "\n" };
         let closing = open.map_or(String::new(), |fence| format!("{newline}{}", fence.marks));
-        parts.push(opening + body + &closing);
-        rest = after;
+        (opening + body + &closing, Some(Self { text: after, open }))
     }
 }
 
@@ -117,6 +158,14 @@ mod tests {
         let inner =
             |part: &String| part.strip_prefix("```rust\n").unwrap().strip_suffix("```").unwrap().to_owned();
         assert_eq!(parts.iter().map(inner).collect::<String>(), code);
+    }
+
+    #[test]
+    fn a_part_that_grows_when_rendered_is_cut_shorter() {
+        let (text, escaped) = ("a & b ".repeat(500), |part: &str| part.replace('&', "&amp;").len());
+        let parts: Vec<_> = parts(&text, Limit::Bytes(1000), escaped).collect();
+        assert!(parts.len() <= 6 && parts.iter().all(|part| escaped(part) <= 1000));
+        assert_eq!(parts.concat(), text);
     }
 
     #[test]

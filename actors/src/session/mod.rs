@@ -310,8 +310,8 @@ impl Session {
     /// Where the agent is shown as working.
     fn show(&mut self, place: Option<Place>) {
         if self.showing != place {
-            self.showing.iter().for_each(|place| _ = self.hub.show(place, Presence::Done));
-            place.iter().for_each(|place| _ = self.hub.show(place, Presence::Working));
+            self.showing.iter().for_each(|place| _ = self.hub.show(&self.record.id, place, Presence::Done));
+            place.iter().for_each(|place| _ = self.hub.show(&self.record.id, place, Presence::Working));
             self.showing = place;
         }
     }

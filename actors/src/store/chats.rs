@@ -45,6 +45,24 @@ pub fn ensure(db: &Connection, chat: Chat) -> Result<Chat> {
     Ok(at(db, &chat.instance, &chat.platform_id)?.unwrap_or(chat))
 }
 
+/// Gives a chat the platform's new id for it, with its wirings and sessions. An unwired record that an
+/// early message made at the new id takes the old one; a wired one is the operator's choice, and stays.
+pub fn readdress(db: &Connection, instance: &str, old: &str, new: &str) -> Result<()> {
+    let Some(chat) = at(db, instance, old)? else { return Ok(()) };
+    let place = |chat: &Chat, platform_id: &str| {
+        db.run("UPDATE chats SET platform_id = ? WHERE id = ?", params![platform_id, chat.id]).map(drop)
+    };
+    match at(db, instance, new)? {
+        None => place(&chat, new),
+        Some(early) if wirings_of(db, &early.id)?.is_empty() && !wirings_of(db, &chat.id)?.is_empty() => {
+            place(&early, early.id.as_str())?;
+            place(&chat, new)?;
+            place(&early, old)
+        }
+        Some(_) => Ok(()),
+    }
+}
+
 pub fn adopt_peer(db: &Connection, id: &ChatId, peer: &UserId) -> Result<()> {
     db.run("UPDATE chats SET peer = ? WHERE id = ? AND peer IS NULL", params![peer, id]).map(drop)
 }

@@ -4,6 +4,10 @@
 //! lane; presence and intake by permits. A crash loses the calls in flight, which their callers
 //! retry, and the events not yet acknowledged, which the platform sends again.
 
+mod courier;
+mod intake;
+mod scene;
+
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -13,25 +17,22 @@ use actix::{Actor, AsyncContext, Context, Handler, WrapFuture};
 use bytes::Bytes;
 use dashmap::DashMap;
 use futures_util::{FutureExt, future::BoxFuture};
-use nacelle_schema::{Code, Result, UserId, link::MAX_TEXT, refuse};
+use nacelle_schema::{Result, SessionId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 
+pub use self::intake::Intake;
+use self::{courier::Courier, intake::INTAKE_PERMITS, scene::Spot};
 use crate::{
     Hub,
-    adapter::{Adapter, Capabilities, Class, Event, Failure, Part, Presence},
+    adapter::{Adapter, Capabilities, Class, Failure, Part, Presence},
     envelope::Place,
     policy::retry::{MAX_BACKOFF, backoff},
-    router::{self, Inbound, Receipt},
     status::ActorKind,
-    supervise::{Answer, Desk, Letter, Postbox},
+    supervise::{Desk, Letter, Postbox},
 };
 
-/// Events between the platform and the disk take one permit each, and one more per [`PERMIT_BYTES`].
-const INTAKE_PERMITS: usize = 1024;
-const PERMIT_BYTES: usize = 128 << 10;
-const MAX_ID: usize = 512;
-const MAX_ATTACHMENTS: usize = 20;
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// A send waits this long for a channel that is still connecting.
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
@@ -82,11 +83,22 @@ impl Hub {
     /// Starts a channel actor on the current arbiter. The intake is also for adapters whose events
     /// arrive through one of the broker's own listeners.
     pub fn add_channel(&self, instance: &str, channel_type: &str, adapter: Arc<dyn Adapter>) -> Intake {
+        self.add_channel_with(instance, channel_type, adapter.capabilities(), adapter)
+    }
+
+    /// With capabilities that the settings have adjusted.
+    pub fn add_channel_with(
+        &self,
+        instance: &str,
+        channel_type: &str,
+        capabilities: Capabilities,
+        adapter: Arc<dyn Adapter>,
+    ) -> Intake {
         let desk = Desk::new(self.metrics.of(ActorKind::Channel));
         let channel = Arc::new(ChannelHandle {
             instance: instance.to_owned(),
             channel_type: channel_type.to_owned(),
-            capabilities: adapter.capabilities(),
+            capabilities,
             health: watch::Sender::new(Health::Connecting),
             intake: Arc::new(Semaphore::new(INTAKE_PERMITS)),
             presence: Arc::new(Semaphore::new(4096)),
@@ -95,19 +107,24 @@ impl Hub {
         self.channels.0.insert(instance.to_owned(), channel.clone());
         let intake = Intake { hub: self.clone(), channel };
         let own = intake.clone();
-        actix_rt::spawn(desk.supervise(move || Channel { adapter: adapter.clone(), intake: own.clone() }));
+        actix_rt::spawn(desk.supervise(move || Channel(Courier::new(adapter.clone(), own.clone()))));
         intake
     }
 
     /// Dropped if the channel is not keeping up: only the final message matters.
-    pub(crate) fn show(&self, place: &Place, presence: Presence) -> Option<()> {
+    pub(crate) fn show(&self, session: &SessionId, place: &Place, presence: Presence) -> Option<()> {
         let entry = self.directory.chat(&place.chat)?;
         let channel = self.channels.get(&entry.chat.instance)?;
         let (permit, thread) = (channel.presence.clone().try_acquire_owned().ok()?, place.thread.clone());
-        channel.postbox.tell(Call(Box::new(move |adapter| {
-            adapter.show(&entry.chat.platform_id, thread.as_deref(), presence);
-            drop(permit);
-            None
+        let staged = channel.capabilities.typing.or(channel.capabilities.stream).map(|_| session.clone());
+        channel.postbox.tell(Call(Box::new(move |courier| {
+            let (_permit, chat) = (permit, &entry.chat);
+            let ongoing = staged.and_then(|session| {
+                let spot = Spot { session, chat: chat.platform_id.clone(), thread: thread.clone() };
+                courier.stage(spot, chat.is_group, &presence)
+            });
+            courier.adapter.show(&chat.platform_id, thread.as_deref(), presence);
+            ongoing
         })));
         Some(())
     }
@@ -128,22 +145,20 @@ impl ChannelHandle {
         matches!(*self.health.borrow(), Health::Down { .. })
     }
 
-    pub(crate) async fn deliver(&self, part: Part) -> Result<String, Failure> {
-        self.call(|adapter| async move { adapter.deliver(part).await }).await
+    pub(crate) async fn deliver(&self, session: &SessionId, part: Part) -> Result<String, Failure> {
+        let author = self.capabilities.stream.map(|_| session.clone());
+        self.call(|courier| async move { courier.deliver(author, part).await }).await
     }
 
     pub(crate) async fn fetch(&self, reference: String) -> Result<Bytes, Failure> {
-        self.call(|adapter| async move { adapter.fetch(&reference).await }).await
+        self.call(|courier| async move { courier.adapter.fetch(&reference).await }).await
     }
 
     pub(crate) async fn open_direct(&self, handle: String) -> Result<String, Failure> {
-        self.call(|adapter| async move { adapter.open_direct(&handle).await }).await
+        self.call(|courier| async move { courier.adapter.open_direct(&handle).await }).await
     }
 
-    async fn call<T, F>(
-        &self,
-        call: impl FnOnce(Arc<dyn Adapter>) -> F + Send + 'static,
-    ) -> Result<T, Failure>
+    async fn call<T, F>(&self, call: impl FnOnce(Arc<Courier>) -> F + Send + 'static) -> Result<T, Failure>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, Failure>> + Send + 'static,
@@ -154,8 +169,8 @@ impl ChannelHandle {
             return Err(Failure::transient(format!("channel {} is not connected", self.instance)));
         }
         let answer = self.postbox.ask(|reply| {
-            Call(Box::new(|adapter| {
-                let limited = tokio::time::timeout(CALL_TIMEOUT, call(adapter));
+            Call(Box::new(|courier| {
+                let limited = tokio::time::timeout(CALL_TIMEOUT, call(courier));
                 Some(limited.map(|result| reply.send(Ok(result))).boxed())
             }))
         });
@@ -167,74 +182,12 @@ impl ChannelHandle {
     }
 }
 
-/// An adapter's way in.
-#[derive(Clone)]
-pub struct Intake {
-    hub: Hub,
-    channel: Arc<ChannelHandle>,
-}
-
-impl Intake {
-    pub fn connected(&self) {
-        self.channel.health.send_replace(Health::Connected);
-    }
-
-    /// The receipt means that the event is on disk for every agent that it was meant for, or was
-    /// decided against. After an `Invalid` error skip the event; after any other, offer it again.
-    pub async fn submit(&self, event: Event) -> Result<Receipt> {
-        self.queue(event).await?.await
-    }
-
-    /// [`Intake::submit`] in two steps, so that many events can be in flight in a fixed order.
-    /// Waits while the channel's intake is full.
-    pub async fn queue(&self, mut event: Event) -> Result<Answer<Receipt>> {
-        check(&event)?;
-        event.thread.take_if(|thread| thread.is_empty());
-        let inbound = Inbound {
-            instance: self.channel.instance.clone(),
-            user: UserId::new(&self.channel.channel_type, &event.sender)?,
-            event,
-        };
-        let weight = (1 + inbound.event.bytes() / PERMIT_BYTES).min(INTAKE_PERMITS) as u32;
-        let permit = self.channel.intake.clone().acquire_many_owned(weight).await;
-        let permit = permit.map_err(|closed| Code::Internal.because(closed.to_string()))?;
-        if self.hub.stopping.is_cancelled() {
-            refuse!(Unavailable, "the broker is stopping: send this again once it is back");
-        }
-        Ok(self.hub.router.ask(|reply| router::Mail::Route(router::Arrival::new(inbound, permit, reply))))
-    }
-}
-
-fn check(event: &Event) -> Result<()> {
-    for (field, value) in [("id", &event.id), ("chat", &event.chat), ("sender", &event.sender)] {
-        if value.is_empty() {
-            refuse!(Invalid, "{field} must not be empty");
-        }
-    }
-    let ids = [("id", Some(&event.id)), ("chat", Some(&event.chat)), ("thread", event.thread.as_ref())];
-    for (field, value) in ids {
-        if value.is_some_and(|value| value.len() > MAX_ID || value.contains(char::is_control)) {
-            refuse!(Invalid, "{field} must be at most {MAX_ID} bytes, with no control characters");
-        }
-    }
-    if event.text.len() > MAX_TEXT {
-        refuse!(Invalid, "text is over {MAX_TEXT} bytes: send it as an attachment");
-    }
-    if event.attachments.len() > MAX_ATTACHMENTS {
-        refuse!(Invalid, "a message can have at most {MAX_ATTACHMENTS} attachments");
-    }
-    Ok(())
-}
-
 type Ongoing = Option<BoxFuture<'static, ()>>;
 
 /// Runs inside the actor, so that an adapter's panic is this actor's alone.
-struct Call(Box<dyn FnOnce(Arc<dyn Adapter>) -> Ongoing + Send>);
+struct Call(Box<dyn FnOnce(Arc<Courier>) -> Ongoing + Send>);
 
-struct Channel {
-    adapter: Arc<dyn Adapter>,
-    intake: Intake,
-}
+struct Channel(Arc<Courier>);
 
 async fn stay_connected(adapter: Arc<dyn Adapter>, intake: Intake) {
     let mut failures = 0;
@@ -243,10 +196,10 @@ async fn stay_connected(adapter: Arc<dyn Adapter>, intake: Intake) {
         let Failure { class, cause } = adapter.run(intake.clone()).await;
         failures = if started.elapsed() > MAX_BACKOFF { 0 } else { failures + 1 };
         let wait = match class {
-            Class::Transient { retry_after: Some(wait) } => wait,
+            Class::Transient { retry_after: Some(wait) } => wait.max(FIRST_BACKOFF),
             // A wrong token stays wrong until a person acts, and platforms ban clients that insist.
             Class::Permanent => 10 * MAX_BACKOFF,
-            _ => backoff(Duration::from_millis(250), failures),
+            _ => backoff(FIRST_BACKOFF, failures),
         };
         tracing::warn!(channel = intake.channel.instance, "disconnected, next attempt in {wait:?}: {cause}");
         intake.channel.health.send_replace(Health::Down { cause });
@@ -258,8 +211,8 @@ impl Actor for Channel {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.intake.channel.health.send_replace(Health::Connecting);
-        ctx.spawn(stay_connected(self.adapter.clone(), self.intake.clone()).into_actor(self));
+        self.0.intake.channel.health.send_replace(Health::Connecting);
+        ctx.spawn(stay_connected(self.0.adapter.clone(), self.0.intake.clone()).into_actor(self));
     }
 }
 
@@ -268,7 +221,7 @@ impl Handler<Letter<Call>> for Channel {
 
     fn handle(&mut self, letter: Letter<Call>, ctx: &mut Context<Self>) {
         letter.open(|Call(call)| {
-            if let Some(ongoing) = call(self.adapter.clone()) {
+            if let Some(ongoing) = call(self.0.clone()) {
                 ctx.spawn(ongoing.into_actor(self));
             }
         });

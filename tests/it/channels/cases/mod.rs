@@ -1,0 +1,6 @@
+//! What every adapter must do, as far as its platform can.
+
+pub mod faults;
+pub mod messages;
+pub mod rooms;
+pub mod tools;
