@@ -8,7 +8,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use nacelle_actors::{Duty, Hub, Tuning, home::Home, registry::Registry};
+use nacelle_actors::{Duty, Hub, Tuning, home::Home, registry::Registry, runtime::Runtime};
 use nacelle_schema::{Clock, Result};
 
 pub use self::{crash_loop::CrashLoop, lock::Lock};
@@ -40,6 +40,8 @@ pub struct Options {
     pub clock: Clock,
     /// The binary that sandboxes run.
     pub ncl: PathBuf,
+    /// In place of the one that the settings name.
+    pub runtime: Option<Arc<dyn Runtime>>,
     pub modules: Vec<Module>,
 }
 
@@ -50,7 +52,7 @@ impl Options {
             mode,
             clock: Clock::default(),
             ncl: std::env::current_exe()?,
-            modules: modules::all(),
+            runtime: None, modules: modules::all(),
         })
     }
 }
@@ -65,12 +67,12 @@ pub struct Broker {
 impl Broker {
     /// Call on an actix system. When this returns, the broker is ready.
     pub fn start(options: Options, lock: Lock) -> Result<Self> {
-        let Options { home, mode, clock, ncl, modules } = options;
+        let Options { home, mode, clock, ncl, runtime, modules } = options;
         let (settings, secrets) = (Arc::new(Settings::load(&home)?), Arc::new(Secrets::load(&home)?));
         raise_descriptor_limit();
         let listener = settings.http.as_ref().filter(|_| mode == Mode::Serve).map(http::bind).transpose()?;
         let address = listener.as_ref().map(|listener| listener.local_addr()).transpose()?;
-        let runtime = runtimes::open(&settings.runtime, &home, &ncl);
+        let runtime = runtime.unwrap_or_else(|| runtimes::open(&settings.runtime, &home, &ncl));
         let duty = if mode == Mode::OneCommand { Duty::OnRequest } else { Duty::Full };
 
         let app = Hub::start(home, clock, tuning(&settings), duty, |hub| {

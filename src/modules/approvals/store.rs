@@ -167,8 +167,9 @@ pub(super) fn list(db: &Connection, status: Option<Status>) -> Result<Vec<Approv
     Approval::select(db, "WHERE status = ifnull(?, status) ORDER BY rowid", [status])
 }
 
-pub fn pending_about(db: &Connection, subject: &str) -> Result<Option<Approval>> {
-    Approval::find(db, "INDEXED BY approvals_by_subject WHERE subject = ? AND status = 'pending'", [subject])
+/// The newest request on this subject that is pending, or decided and not yet applied.
+pub fn open_about(db: &Connection, subject: &str) -> Result<Option<Approval>> {
+    Approval::find(db, "WHERE subject = ? AND result IS NULL ORDER BY rowid DESC", [subject])
 }
 
 pub(super) fn pending_in(db: &Connection, chat: &ChatId) -> Result<Vec<Approval>> {

@@ -69,11 +69,16 @@ pub(super) async fn ask(app: App, Request { inbound, chat, agent }: Request) -> 
     };
     approval.platform = Some(chat.channel_type);
     let open = move |db: &Connection| {
-        if let Some(open) = approvals::pending_about(db, &approval.subject)? {
-            return Ok(open.payload::<Held>()?.inbound.event.id == inbound.event.id);
+        if let Some(open) = approvals::open_about(db, &approval.subject)? {
+            let is_held = open.payload::<Held>()?.inbound.event.id == inbound.event.id;
+            // Its replay can engage a second agent, whose admins have yet to be asked.
+            if !is_held || open.status != Status::Approved {
+                return Ok(is_held && open.status == Status::Pending);
+            }
         }
         let (pending, cards) = approvals::by_strangers(db, approval.created_at - Duration::from_secs(3600))?;
-        if pending >= MAX_PENDING || store::is_denied(db, &chat.id, &inbound.user)? {
+        let rejected = chats::get(db, &chat.id)?.is_none_or(|chat| chat.rejected);
+        if pending >= MAX_PENDING || rejected || store::is_denied(db, &chat.id, &inbound.user)? {
             return Ok(false);
         }
         Approval { silent: cards >= CARDS_PER_HOUR, ..approval }.open(db).map(|_| true)

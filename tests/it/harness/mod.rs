@@ -2,6 +2,7 @@
 
 mod chat;
 mod process;
+pub mod stand_in;
 
 use std::{
     path::{Path, PathBuf},
