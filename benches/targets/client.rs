@@ -28,7 +28,8 @@ impl Client {
         let request = if body.is_some() { http::Request::post(path) } else { http::Request::get(path) };
         let request = request.header("host", "broker").header("authorization", format!("Bearer {TOKEN}"));
         self.sender.ready().await.unwrap();
-        let response = self.sender.send_request(request.body(body.unwrap_or_default().into()).unwrap()).await.unwrap();
+        let response =
+            self.sender.send_request(request.body(body.unwrap_or_default().into()).unwrap()).await.unwrap();
         assert!(response.status().is_success(), "{path}: {}", response.status());
         response.into_body().collect().await.unwrap().to_bytes()
     }
@@ -46,7 +47,9 @@ impl Client {
         self.post(chat, sender, thread, "stored").await;
         let page = self.send(&format!("/v1/chats/{chat}/messages?after={}&wait=60", self.cursor), None).await;
         let page: Value = serde_json::from_slice(&page).unwrap();
-        let [reply] = page["messages"].as_array().unwrap().as_slice() else { panic!("not one reply: {page}") };
+        let [reply] = page["messages"].as_array().unwrap().as_slice() else {
+            panic!("not one reply: {page}")
+        };
         self.cursor = reply["cursor"].as_u64().unwrap();
     }
 
@@ -58,7 +61,12 @@ impl Client {
 
 /// Steps a second, over `count` steps on `connections` connections. A step gets its connection's
 /// number and its own.
-pub async fn rate(broker: &Broker, connections: usize, count: usize, step: impl AsyncFn(&mut Client, usize, usize)) -> f64 {
+pub async fn rate(
+    broker: &Broker,
+    connections: usize,
+    count: usize,
+    step: impl AsyncFn(&mut Client, usize, usize),
+) -> f64 {
     let clients = join_all((0..connections).map(|_| Client::to(broker))).await;
     let (next, step, started) = (&Cell::new(0), &step, Instant::now());
     let work = |(connection, mut client)| async move {
@@ -66,7 +74,8 @@ pub async fn rate(broker: &Broker, connections: usize, count: usize, step: impl 
             step(&mut client, connection, next.replace(next.get() + 1)).await;
         }
     };
-    let mut working: futures_util::stream::FuturesUnordered<_> = clients.into_iter().enumerate().map(work).collect();
+    let mut working: futures_util::stream::FuturesUnordered<_> =
+        clients.into_iter().enumerate().map(work).collect();
     while futures_util::StreamExt::next(&mut working).await.is_some() {}
     count as f64 / started.elapsed().as_secs_f64()
 }
@@ -75,7 +84,8 @@ pub async fn rate(broker: &Broker, connections: usize, count: usize, step: impl 
 pub async fn wired(broker: &Broker, chat: &str, mut wiring: Value) {
     let address = json!({ "channel_type": "http", "platform_id": chat, "unknown_sender_policy": "public" });
     broker.call("messaging-groups create", address).await;
-    (wiring["channel_type"], wiring["platform_id"], wiring["agent_group"]) = ("http".into(), chat.into(), "main".into());
+    (wiring["channel_type"], wiring["platform_id"], wiring["agent_group"]) =
+        ("http".into(), chat.into(), "main".into());
     broker.call("wirings create", wiring).await;
 }
 

@@ -28,7 +28,12 @@ pub async fn idle_cpu(broker: &Broker) -> f64 {
         Some((thread.path(), stat.split(' ').next()?.parse::<u64>().ok()?))
     };
     let sample = || -> std::collections::HashMap<_, _> {
-        descendants(broker.pid()).into_iter().chain([broker.pid()]).flat_map(threads).filter_map(nanos).collect()
+        descendants(broker.pid())
+            .into_iter()
+            .chain([broker.pid()])
+            .flat_map(threads)
+            .filter_map(nanos)
+            .collect()
     };
     tokio::time::sleep(Duration::from_secs(1)).await;
     let before = sample();
@@ -49,7 +54,12 @@ pub async fn idle(_: Floors) {
     let mut broker = Broker::start("").await;
     row("Broker memory, idle (RSS)", mebibytes(broker.pid(), "Rss"), "MiB", AtMost(20.0, ""));
     ten_sandboxes(&broker).await;
-    row("The same with 10 sandboxes, after 500 turns", mebibytes(broker.pid(), "Rss"), "MiB", AtMost(25.0, ""));
+    row(
+        "The same with 10 sandboxes, after 500 turns",
+        mebibytes(broker.pid(), "Rss"),
+        "MiB",
+        AtMost(25.0, ""),
+    );
     row("Each idle sandbox with its runner (PSS)", sandboxes_pss(&broker) / 10.0, "MiB", AtMost(4.0, ""));
     row("Idle CPU, 10 sandboxes, 30 s", idle_cpu(&broker).await * 1e3, "ms", AtMost(30.0, ""));
     broker.stop().await;
@@ -64,6 +74,11 @@ pub async fn crowd(_: Floors) {
     }
     assert_eq!(broker.runners().len(), 300);
     let total = sandboxes_pss(&broker) + mebibytes(broker.pid(), "Pss");
-    row("300 live `builtin` sandboxes, all answering, with the broker (PSS)", total, "MiB", AtMost(1536.0, ""));
+    row(
+        "300 live `builtin` sandboxes, all answering, with the broker (PSS)",
+        total,
+        "MiB",
+        AtMost(1536.0, ""),
+    );
     broker.stop().await;
 }

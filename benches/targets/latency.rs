@@ -9,7 +9,10 @@ use crate::{
     floors::Floors,
     harness::Broker,
     model::Model,
-    report::{Target::{self, *}, Times, note, row},
+    report::{
+        Target::{self, *},
+        Times, note, row,
+    },
 };
 
 /// In a session whose sandbox runs.
@@ -30,7 +33,12 @@ async fn runtime(kind: &str, floors: Floors) -> f64 {
     wired(&broker, "chat", answering()).await;
     let times = warm(&broker, "chat", "ann").await;
     row(&format!("Warm round trip, `{kind}`, p50"), times.p50(), "ms", warm_target(floors));
-    row(&format!("Warm round trip, `{kind}`, p99"), times.p99(), "ms", AtMost(8.0 + 8.0 * floors.sync, "8 ms + 8 S"));
+    row(
+        &format!("Warm round trip, `{kind}`, p99"),
+        times.p99(),
+        "ms",
+        AtMost(8.0 + 8.0 * floors.sync, "8 ms + 8 S"),
+    );
     let mut client = Client::to(&broker).await;
     client.catch_up(&broker, "chat").await;
     let cold = Times::of(25, async |thread| client.round_trip("chat", "ann", thread + 1).await).await;
@@ -44,13 +52,18 @@ pub async fn builtin(floors: Floors) {
 }
 
 pub async fn docker(floors: Floors) {
-    let docker = |args: &str| Command::new("docker").args(args.split(' ')).output().ok().filter(|it| it.status.success());
+    let docker = |args: &str| {
+        Command::new("docker").args(args.split(' ')).output().ok().filter(|it| it.status.success())
+    };
     if docker("info").is_none() {
         return note("`docker`", "not measured: no daemon");
     }
     let cold = runtime("docker", floors).await;
     let images = String::from_utf8(docker("images --quiet localhost/nacelle-host").unwrap().stdout).unwrap();
-    let bare = format!("run --rm --network none -v /usr:/usr:ro --entrypoint /usr/bin/true {}", images.lines().next().unwrap());
+    let bare = format!(
+        "run --rm --network none -v /usr:/usr:ro --entrypoint /usr/bin/true {}",
+        images.lines().next().unwrap()
+    );
     let bare = Times::of(15, async |_| assert!(docker(&bare).is_some(), "docker {bare}")).await;
     row("Cold round trip, `docker`", cold, "ms", AtMost(bare.p50(), "a bare `docker run`"));
 }
@@ -66,7 +79,10 @@ pub async fn model(floors: Floors) {
     let times = Times::of(100, async |_| client.round_trip("chat16", "ann", 0).await).await;
     let target = AtMost(4.0 + 4.0 * floors.sync, "4 ms + 4 S");
     row("Warm round trip with a model call, over 100 turns, p50", times.p50(), "ms", target);
-    let turns = rate(&broker, 16, 1600, async |client, chat, _| client.round_trip(&format!("chat{chat}"), "ann", 0).await).await;
+    let turns = rate(&broker, 16, 1600, async |client, chat, _| {
+        client.round_trip(&format!("chat{chat}"), "ann", 0).await
+    })
+    .await;
     row("Model turns, 16 new conversations of 100 turns", turns, "/s", AtLeast(600.0, ""));
     broker.stop().await;
 }
@@ -88,7 +104,10 @@ pub async fn commands(_: Floors) {
     row("Start to ready", start_to_ready(&mut broker).await, "ms", AtMost(25.0, ""));
     let list = Times::of(100, async |_| assert_eq!(broker.list("groups list").await.len(), 1)).await;
     row("`ncl groups list`", list.p50(), "ms", AtMost(10.0, ""));
-    let change = Times::of(100, async |n| drop(broker.ncl(&format!("members add --user http:u{n} --group main")).await)).await;
+    let change = Times::of(100, async |n| {
+        drop(broker.ncl(&format!("members add --user http:u{n} --group main")).await)
+    })
+    .await;
     row("`ncl members add`", change.p50(), "ms", AtMost(10.0, ""));
     let chat = Times::of(100, async |_| assert_eq!(broker.text("chat hello").await, "hello\n")).await;
     row("`ncl chat hello`, warm", chat.p50(), "ms", AtMost(10.0, ""));

@@ -14,7 +14,13 @@ use crate::{
 fn fill(path: std::path::PathBuf, count: usize, statements: &[&str]) {
     let db = rusqlite::Connection::open(path).unwrap();
     for sql in statements {
-        db.execute(&format!("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) {sql}"), []).unwrap();
+        db.execute(
+            &format!(
+                "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count}) {sql}"
+            ),
+            [],
+        )
+        .unwrap();
     }
 }
 
@@ -26,17 +32,35 @@ pub async fn people(floors: Floors) {
         "INSERT INTO destinations SELECT id, 'c' || i, 'channel', 'mg-' || i, 0 FROM n, agents",
     ];
     fill(broker.home.join("central.db"), 10_000, &chats);
-    let users = ["INSERT INTO users SELECT 'http:u' || i, NULL, 0 FROM n", "INSERT INTO members SELECT 'http:u' || i, id, 0 FROM n, agents"];
+    let users = [
+        "INSERT INTO users SELECT 'http:u' || i, NULL, 0 FROM n",
+        "INSERT INTO members SELECT 'http:u' || i, id, 0 FROM n, agents",
+    ];
     fill(broker.home.join("central.db"), 100_000, &users);
     broker.serve().await;
     let with = "10,000 chats and 100,000 users";
     let (ready, memory) = (start_to_ready(&mut broker).await, mebibytes(broker.pid(), "Rss"));
-    note(&format!("{with}: start to ready, and memory"), &format!("{} ms, {} MiB", short(ready), short(memory)));
-    row(&format!("{with}: a member's round trip, p50"), warm(&broker, "c77", "u77").await.p50(), "ms", warm_target(floors));
+    note(
+        &format!("{with}: start to ready, and memory"),
+        &format!("{} ms, {} MiB", short(ready), short(memory)),
+    );
+    row(
+        &format!("{with}: a member's round trip, p50"),
+        warm(&broker, "c77", "u77").await.p50(),
+        "ms",
+        warm_target(floors),
+    );
     broker.ncl("wirings update w-78 --engage-mode mention --ignored-message-policy accumulate").await;
-    row(&format!("{with}: a member's intake"), one_session(&broker, "c78", "u78").await, "/s", one_session_target(floors));
+    row(
+        &format!("{with}: a member's intake"),
+        one_session(&broker, "c78", "u78").await,
+        "/s",
+        one_session_target(floors),
+    );
     row(&format!("{with}: unwired chatter"), unwired(&broker).await, "/s", AtLeast(40_000.0, ""));
-    let change = Times::of(50, async |n| drop(broker.ncl(&format!("wirings update w-{} --priority 1", n + 1)).await)).await;
+    let change =
+        Times::of(50, async |n| drop(broker.ncl(&format!("wirings update w-{} --priority 1", n + 1)).await))
+            .await;
     row(&format!("{with}: `ncl wirings update`"), change.p50(), "ms", AtMost(10.0, ""));
     broker.stop().await;
 }
@@ -53,10 +77,25 @@ pub async fn sessions(floors: Floors) {
     broker.serve().await;
     let with = "100,000 stored sessions";
     row(&format!("{with}: start to ready"), start_to_ready(&mut broker).await, "ms", AtMost(100.0, ""));
-    row(&format!("{with}: idle memory"), mebibytes(broker.pid(), "Rss"), "MiB", AtMost(empty + 10.0, "10 more than with none"));
+    row(
+        &format!("{with}: idle memory"),
+        mebibytes(broker.pid(), "Rss"),
+        "MiB",
+        AtMost(empty + 10.0, "10 more than with none"),
+    );
     ten_sandboxes(&broker).await;
-    row(&format!("{with}: idle CPU, 10 sandboxes, 30 s"), idle_cpu(&broker).await * 1e3, "ms", AtMost(30.0, ""));
-    row(&format!("{with}: round trip, p50"), warm(&broker, "main", "ann").await.p50(), "ms", warm_target(floors));
+    row(
+        &format!("{with}: idle CPU, 10 sandboxes, 30 s"),
+        idle_cpu(&broker).await * 1e3,
+        "ms",
+        AtMost(30.0, ""),
+    );
+    row(
+        &format!("{with}: round trip, p50"),
+        warm(&broker, "main", "ann").await.p50(),
+        "ms",
+        warm_target(floors),
+    );
     broker.stop().await;
 }
 
@@ -74,6 +113,11 @@ pub async fn history(_: Floors) {
     fill(broker.home.join("sessions").join(session).join("inbound.db"), 100_000, &copies);
     broker.serve().await;
     let old = warm(&broker, "main", "ann").await.p50();
-    row("A session with 100,000 finished messages: round trip, p50", old, "ms", AtMost(1.2 * new, "a new one's + 20%"));
+    row(
+        "A session with 100,000 finished messages: round trip, p50",
+        old,
+        "ms",
+        AtMost(1.2 * new, "a new one's + 20%"),
+    );
     broker.stop().await;
 }

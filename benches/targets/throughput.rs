@@ -4,7 +4,10 @@ use crate::{
     client::{answering, listening, rate, wired},
     floors::Floors,
     harness::Broker,
-    report::{Target::{self, *}, row},
+    report::{
+        Target::{self, *},
+        row,
+    },
 };
 
 /// Messages a second into one session, with 64 in flight.
@@ -20,10 +23,19 @@ pub async fn intake(floors: Floors) {
     let mut broker = Broker::start("").await;
     wired(&broker, "quiet", listening()).await;
     wired(&broker, "busy", answering()).await;
-    row("Durable intake, one session, 64 in flight", one_session(&broker, "quiet", "ann").await, "/s", one_session_target(floors));
-    let spread = rate(&broker, 64, 20_000, async |client, _, n| client.post("quiet", "ann", n % 100, "stored").await).await;
+    row(
+        "Durable intake, one session, 64 in flight",
+        one_session(&broker, "quiet", "ann").await,
+        "/s",
+        one_session_target(floors),
+    );
+    let spread =
+        rate(&broker, 64, 20_000, async |client, _, n| client.post("quiet", "ann", n % 100, "stored").await)
+            .await;
     row("Durable intake over 100 sessions", spread, "/s", AtLeast(0.8 * floors.commits, "0.8 C"));
-    let new = rate(&broker, 64, 3000, async |client, _, n| client.post("quiet", "ann", 100 + n, "stored").await).await;
+    let new =
+        rate(&broker, 64, 3000, async |client, _, n| client.post("quiet", "ann", 100 + n, "stored").await)
+            .await;
     row("New sessions, without a sandbox", new, "/s", AtLeast(0.07 * floors.commits, "0.07 C"));
     broker.stop().await;
     broker.serve().await;
@@ -33,12 +45,16 @@ pub async fn intake(floors: Floors) {
 }
 
 pub async fn unwired(broker: &Broker) -> f64 {
-    rate(broker, 64, 100_000, async |client, _, n| client.post(&format!("unknown{}", n % 1000), "ann", 0, "dropped").await).await
+    rate(broker, 64, 100_000, async |client, _, n| {
+        client.post(&format!("unknown{}", n % 1000), "ann", 0, "dropped").await
+    })
+    .await
 }
 
 pub async fn chatter(_: Floors) {
     let mut broker = Broker::start("").await;
-    let health = rate(&broker, 64, 100_000, async |client, _, _| drop(client.send("/healthz", None).await)).await;
+    let health =
+        rate(&broker, 64, 100_000, async |client, _, _| drop(client.send("/healthz", None).await)).await;
     let target = AtLeast((0.6 * health).max(40_000.0), "60% of `/healthz`, and 40,000");
     row("Unwired chatter dropped", unwired(&broker).await, "/s", target);
     broker.stop().await;

@@ -52,7 +52,8 @@ impl Options {
             mode,
             clock: Clock::default(),
             ncl: std::env::current_exe()?,
-            runtime: None, modules: modules::all(),
+            runtime: None,
+            modules: modules::all(),
         })
     }
 }

@@ -20,7 +20,13 @@ async fn prepare(broker: &Broker) {
 }
 
 async fn send(broker: &Broker, text: &str) {
-    broker.say("main", ADMIN, &format!("!ncl tool send_message '{}' >/dev/null", json!({ "to": "b", "text": text }))).await;
+    broker
+        .say(
+            "main",
+            ADMIN,
+            &format!("!ncl tool send_message '{}' >/dev/null", json!({ "to": "b", "text": text })),
+        )
+        .await;
 }
 
 /// What the agent's sessions have had from other agents.
@@ -51,7 +57,11 @@ async fn two_agents_that_always_answer_stop_at_the_limit_until_a_person_speaks()
     assert_eq!((received(&broker, "b").await.len(), received(&broker, "main").await.len()), (5, 5));
     let sessions = broker.list("sessions list").await;
     let chats: Vec<_> = sessions.iter().map(|session| session["chat"].as_str()).collect();
-    assert_eq!(chats, [Some("http:theirs"), Some("http:main"), None], "replies return to the asker, and the pair has its own session");
+    assert_eq!(
+        chats,
+        [Some("http:theirs"), Some("http:main"), None],
+        "replies return to the asker, and the pair has its own session"
+    );
     assert_eq!(broker.messages("theirs").await.len(), 1);
 
     send(&broker, "again").await;
@@ -73,14 +83,19 @@ async fn a_ring_of_three_stops_at_the_limit() {
             tokio::spawn(async move {
                 loop {
                     let row = runner.turn().await.rows.remove(0);
-                    let outgoing = vec![message(&row, nacelle_schema::message::To::Named("next".into()), "pass it on")];
+                    let outgoing =
+                        vec![message(&row, nacelle_schema::message::To::Named("next".into()), "pass it on")];
                     runner.commit(nacelle_schema::link::Commit { outgoing, ..echo(&row) }).await;
                 }
             });
         }
     };
     tokio::select! { () = forward => {} notices = limit_notices(&broker) => assert_eq!(notices, 1) }
-    let hops = [received(&broker, "b").await.len(), received(&broker, "c").await.len(), received(&broker, "main").await.len()];
+    let hops = [
+        received(&broker, "b").await.len(),
+        received(&broker, "c").await.len(),
+        received(&broker, "main").await.len(),
+    ];
     assert_eq!(hops, [4, 3, 3]);
 }
 
@@ -90,10 +105,15 @@ async fn a_flood_from_one_turn_stops_at_fifty() {
     prepare(&broker).await;
     broker.say("main", "ann", "go").await;
     let (mut runner, turn) = starts.turn().await;
-    let outgoing = (0..60).map(|_| message(&turn.rows[0], nacelle_schema::message::To::Named("b".into()), "hi")).collect();
+    let outgoing = (0..60)
+        .map(|_| message(&turn.rows[0], nacelle_schema::message::To::Named("b".into()), "hi"))
+        .collect();
     runner.commit(nacelle_schema::link::Commit { outgoing, ..echo(&turn.rows[0]) }).await;
     assert_eq!(limit_notices(&broker).await, 1);
-    assert_eq!((received(&broker, "b").await.len(), broker.list("deliveries list --status failed").await.len()), (50, 10));
+    assert_eq!(
+        (received(&broker, "b").await.len(), broker.list("deliveries list --status failed").await.len()),
+        (50, 10)
+    );
 }
 
 #[tokio::test]
@@ -101,7 +121,9 @@ async fn files_travel_along_and_an_agent_is_no_admin() {
     let broker = Broker::start("").await;
     prepare(&broker).await;
     let send = json!({ "to": "b", "path": "report.txt", "text": "!touch obeyed" });
-    broker.say("main", ADMIN, &format!("!printf 'the %s' report > report.txt; ncl tool send_file '{send}'")).await;
+    broker
+        .say("main", ADMIN, &format!("!printf 'the %s' report > report.txt; ncl tool send_file '{send}'"))
+        .await;
     broker.heard("boss", "loop limit").await;
     let session = broker.list("sessions list --group b").await[0]["id"].take();
     let inbox = broker.home.join("sessions").join(session.as_str().unwrap()).join("inbox");
@@ -123,7 +145,8 @@ async fn a_pair_can_need_one_persons_approval_for_each_message() {
 
     send(&broker, "second").await;
     broker.click("judge", "judge", &broker.heard("judge", "second").await["card"], "allow").await;
-    until("b has answered, and main's answer is held", async || received(&broker, "main").await.len() == 1).await;
+    until("b has answered, and main's answer is held", async || received(&broker, "main").await.len() == 1)
+        .await;
     assert_eq!(crate::harness::texts(&received(&broker, "b").await), ["second"]);
     broker.ncl("policies remove --from main --to b").await;
     assert!(broker.list("policies list").await.is_empty());
@@ -139,7 +162,10 @@ async fn a_created_agent_needs_approval_and_gets_no_more_than_its_parent() {
     broker.click(ADMIN, ADMIN, &card, "allow").await;
     broker.heard("main", "to \"scout\"").await;
     let child = broker.list("groups list").await.remove(1);
-    assert_eq!([&child["instructions"], &child["config"]["egress"], &child["config"]["cli_scope"]], ["Look around.", "none", "group"]);
+    assert_eq!(
+        [&child["instructions"], &child["config"]["egress"], &child["config"]["cli_scope"]],
+        ["Look around.", "none", "group"]
+    );
     assert_eq!(broker.list(&format!("destinations list --group {}", child["id"])).await[0]["target"], "main");
     assert!(broker.text("destinations list --group main").await.contains("scout"));
 }

@@ -95,7 +95,10 @@ async fn a_rejected_chat_is_silenced_until_it_is_wired() {
     broker.post(mention("spam", "eve", "buy")).await;
     broker.heard("boss", "http:eve").await;
     assert_eq!(broker.post(direct("boss", "reject")).await["outcome"], "handled");
-    until("the chat is rejected", async || broker.post(mention("spam", "mallory", "buy more")).await["reason"] == "chat_rejected").await;
+    until("the chat is rejected", async || {
+        broker.post(mention("spam", "mallory", "buy more")).await["reason"] == "chat_rejected"
+    })
+    .await;
     assert_eq!(broker.list("approvals list --all").await.len(), 1);
     broker.wire("spam", "main", "").await;
     broker.exchange(mention("spam", "boss", "back")).await;
@@ -122,7 +125,10 @@ async fn an_unknown_sender_gets_one_card_and_a_denial_is_remembered() {
     broker.heard("team", "let me in").await;
     assert_eq!(broker.post(mention("team", "eve", "three")).await["outcome"], "dropped");
     assert!(broker.list("approvals list").await.is_empty());
-    assert_eq!(broker.list("members list").await.iter().map(|member| &member["user_id"]).collect::<Vec<_>>(), ["http:bob"]);
+    assert_eq!(
+        broker.list("members list").await.iter().map(|member| &member["user_id"]).collect::<Vec<_>>(),
+        ["http:bob"]
+    );
     assert_eq!(broker.list("dropped-messages list").await[0]["count"], 3);
 }
 
@@ -132,7 +138,10 @@ async fn a_strict_chat_records_a_stranger_and_asks_nobody() {
     broker.chat("team", "strict", "main", "").await;
     assert_eq!(broker.post(mention("team", "eve", "my words")).await["reason"], "unknown_sender");
     assert_eq!(broker.list("dropped-messages list").await[0]["user_id"], "http:eve");
-    assert!(broker.list("approvals list").await.is_empty() && crate::harness::files_with(&broker.home, "my words").is_empty());
+    assert!(
+        broker.list("approvals list").await.is_empty()
+            && crate::harness::files_with(&broker.home, "my words").is_empty()
+    );
     broker.ncl("members add --user http:eve --group main").await;
     broker.exchange(mention("team", "eve", "in")).await;
     broker.ncl("members remove --user http:eve --group main").await;
@@ -175,7 +184,10 @@ async fn with_nobody_else_to_ask_the_terminal_gets_a_card_to_answer_by_typing() 
     let id = broker.list("approvals list").await[0]["id"].take();
     let id = id.as_str().unwrap();
     let unread = broker.raw(r#"{"command":"chat follow"}"#).await.unwrap();
-    assert!(unread["event"]["message"]["text"].as_str().unwrap().contains(&format!("`{id} connect:main`")), "{unread}");
+    assert!(
+        unread["event"]["message"]["text"].as_str().unwrap().contains(&format!("`{id} connect:main`")),
+        "{unread}"
+    );
     assert!(broker.text(&format!("chat {id} maybe")).await.contains("one of: connect:main, new, deny"));
     assert!(broker.text(&format!("chat {id} yes")).await.starts_with("Approved"));
     broker.heard("eve", "hello").await;
@@ -197,7 +209,8 @@ async fn a_pairing_code_works_once_in_its_time_whatever_strangers_guess() {
     assert_eq!(reason("bob", &first).await, "wrong_pairing_code");
     broker.clock.set(broker.clock.now() + Duration::from_secs(15 * 60));
     assert_eq!(reason("bob", &second).await, "wrong_pairing_code");
-    let owners: Vec<_> = broker.list("roles list").await.into_iter().map(|mut role| role["user_id"].take()).collect();
+    let owners: Vec<_> =
+        broker.list("roles list").await.into_iter().map(|mut role| role["user_id"].take()).collect();
     assert_eq!(owners, ["cli:operator", "http:boss", "http:ann"]);
     broker.stop().await;
 }

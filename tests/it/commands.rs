@@ -12,7 +12,9 @@ fn every_verb_has_an_example_that_parses() {
     for verb in commands.verbs.iter().filter(|verb| verb.about.is_some()) {
         let example = verb.example.split(['|', '<']).next().unwrap();
         let line = shlex::split(&format!("ncl {} {example}", verb.path)).unwrap();
-        cli::tree(&commands).try_get_matches_from(line).unwrap_or_else(|error| panic!("{}: {error}", verb.path));
+        cli::tree(&commands)
+            .try_get_matches_from(line)
+            .unwrap_or_else(|error| panic!("{}: {error}", verb.path));
     }
 }
 
@@ -20,7 +22,8 @@ fn every_verb_has_an_example_that_parses() {
 async fn bad_input_names_the_cause_and_the_remedy() {
     let broker = Broker::start("").await;
     let wire = "wirings create --channel-type http --agent-group main --platform-id";
-    let chat = broker.ncl("messaging-groups create --channel-type http --platform-id team").await["id"].take();
+    let chat =
+        broker.ncl("messaging-groups create --channel-type http --platform-id team").await["id"].take();
     let wired = broker.list("wirings list").await[0]["messaging_group_id"].take();
     for (line, code, cause) in [
         ("groups lst".to_owned(), 2, "list"),
@@ -34,7 +37,11 @@ async fn bad_input_names_the_cause_and_the_remedy() {
         ("groups config update main --model gpt".into(), 1, "no [models.gpt]"),
         ("groups config update main --timezone Moon".into(), 1, "IANA"),
         ("groups config update main --provider acp".into(), 1, "--command"),
-        ("messaging-groups create --channel-type http --platform-id main".into(), 1, "messaging-groups update"),
+        (
+            "messaging-groups create --channel-type http --platform-id main".into(),
+            1,
+            "messaging-groups update",
+        ),
         (format!("messaging-groups delete {wired}"), 1, "1 wiring(s)"),
         (format!("{wire} main"), 1, "ncl wirings update"),
         (format!("{wire} nowhere"), 1, "ncl messaging-groups create"),
@@ -46,8 +53,18 @@ async fn bad_input_names_the_cause_and_the_remedy() {
         ("roles revoke --user cli:operator --role owner".into(), 1, "last owner"),
         ("users create cli:operator".into(), 1, "exists already"),
         ("members remove --user http:ann --group main".into(), 1, "`ncl members list`"),
-        (format!("destinations add --group main --local-name main --target-type channel --target-id {chat}"), 1, "already"),
-        ("destinations add --group main --local-name x --target-type channel --target-id no".into(), 1, "messaging-groups list"),
+        (
+            format!(
+                "destinations add --group main --local-name main --target-type channel --target-id {chat}"
+            ),
+            1,
+            "already",
+        ),
+        (
+            "destinations add --group main --local-name x --target-type channel --target-id no".into(),
+            1,
+            "messaging-groups list",
+        ),
         ("sessions close s-none".into(), 1, "`ncl sessions list`"),
         ("deliveries retry 1".into(), 1, "`ncl deliveries list`"),
         ("approvals deny ap-none".into(), 1, "`ncl approvals list`"),
@@ -66,9 +83,15 @@ async fn a_resource_works_the_same_with_no_broker_up() {
     broker.refuses("status", 1, "ncl serve").await;
     let created = broker.ncl("groups create --name 'Night Shift'").await;
     assert_eq!(created["folder"], "night-shift");
-    assert!(String::from_utf8(broker.output("pair").await.stderr).unwrap().contains("until `ncl serve` runs"));
+    assert!(
+        String::from_utf8(broker.output("pair").await.stderr).unwrap().contains("until `ncl serve` runs")
+    );
     broker.serve().await;
-    for line in ["groups get night-shift".to_owned(), format!("groups get --id {}", created["id"]), "groups get --id=NIGHT-SHIFT".into()] {
+    for line in [
+        "groups get night-shift".to_owned(),
+        format!("groups get --id {}", created["id"]),
+        "groups get --id=NIGHT-SHIFT".into(),
+    ] {
         assert_eq!(broker.ncl(&line).await, created);
     }
     chrono::DateTime::parse_from_rfc3339(created["created_at"].as_str().unwrap()).unwrap();
@@ -93,7 +116,10 @@ async fn status_counts_each_kind_of_actor() {
         assert!(broker.text("status").await.contains(kind));
     }
     let status = broker.ncl("status").await;
-    assert_eq!((&status["sandboxes"]["running"], &status["totals"]["messages_stored"]), (&1.into(), &1.into()));
+    assert_eq!(
+        (&status["sandboxes"]["running"], &status["totals"]["messages_stored"]),
+        (&1.into(), &1.into())
+    );
     assert_eq!(status["pid"], broker.pid());
 }
 
@@ -111,14 +137,24 @@ async fn the_socket_answers_a_bad_line_and_stays_up() {
         assert!(answer["error"]["message"].as_str().unwrap().contains(cause), "{answer}");
     }
     let answer = broker.raw(r#"{"id":"a","command":"groups list"}"#).await.unwrap();
-    assert_eq!((&answer["id"], &answer["ok"], &answer["data"][0]["folder"]), (&"a".into(), &true.into(), &"main".into()));
+    assert_eq!(
+        (&answer["id"], &answer["ok"], &answer["data"][0]["folder"]),
+        (&"a".into(), &true.into(), &"main".into())
+    );
 }
 
 #[tokio::test]
 async fn a_bad_setting_stops_the_start_and_names_its_line() {
     let broker = Broker::new("").await;
-    std::fs::write(broker.home.join("nacelle.toml"), "[runtime]\nkind = 'builtin'\nmax_sandbox = 2\n").unwrap();
-    broker.refuses("serve", 1, "nacelle.toml: line 3: unknown key `max_sandbox`; the nearest known key is `max_sandboxes`").await;
+    std::fs::write(broker.home.join("nacelle.toml"), "[runtime]\nkind = 'builtin'\nmax_sandbox = 2\n")
+        .unwrap();
+    broker
+        .refuses(
+            "serve",
+            1,
+            "nacelle.toml: line 3: unknown key `max_sandbox`; the nearest known key is `max_sandboxes`",
+        )
+        .await;
 }
 
 #[tokio::test]

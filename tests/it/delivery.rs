@@ -87,7 +87,15 @@ impl Platform {
     }
 
     async fn posted(&self, count: usize) -> Vec<String> {
-        let posted = || self.attempts.lock().unwrap().iter().filter(|(_, ok)| *ok).map(|(part, _)| part.text.clone()).collect();
+        let posted = || {
+            self.attempts
+                .lock()
+                .unwrap()
+                .iter()
+                .filter(|(_, ok)| *ok)
+                .map(|(part, _)| part.text.clone())
+                .collect()
+        };
         eventually("the posts", async || Some(posted()).filter(|posted: &Vec<_>| posted.len() >= count)).await
     }
 }
@@ -108,8 +116,18 @@ async fn a_refused_reply_is_listed_told_of_and_can_be_retried() {
     let delivery = failed(&broker).await;
     assert_eq!((&delivery["error"], &delivery["text"]), (&"the bot was blocked".into(), &"hello".into()));
     let notice = broker.heard("boss", "the bot was blocked").await;
-    assert!(notice["text"].as_str().unwrap().contains(&format!("ncl deliveries retry {}", delivery["id"].as_str().unwrap())));
-    assert!(broker.text(&format!("sessions history {}", delivery["session_id"])).await.contains("A message to radio:a failed"));
+    assert!(
+        notice["text"]
+            .as_str()
+            .unwrap()
+            .contains(&format!("ncl deliveries retry {}", delivery["id"].as_str().unwrap()))
+    );
+    assert!(
+        broker
+            .text(&format!("sessions history {}", delivery["session_id"]))
+            .await
+            .contains("A message to radio:a failed")
+    );
     assert_eq!(platform.tried(), 1);
 
     platform.answer(|_| Ok(()));
@@ -124,7 +142,8 @@ async fn a_failed_notice_causes_no_further_notice() {
     broker.ncl("roles grant --user radio:ann --role owner").await;
     platform.answer(|_| Err(Failure::permanent("refused")));
     platform.submit(Event { chat: "a".into(), text: "hello".into(), direct: true, ..Event::default() }).await;
-    until("status shows it", async || broker.text("status").await.contains("a notice was not delivered")).await;
+    until("status shows it", async || broker.text("status").await.contains("a notice was not delivered"))
+        .await;
     until("all is tried", async || broker.list("deliveries list --status pending").await.is_empty()).await;
     assert_eq!((platform.tried(), broker.messages("boss").await.len()), (2, 1));
 }
@@ -133,14 +152,24 @@ async fn a_failed_notice_causes_no_further_notice() {
 async fn an_outage_loses_nothing_keeps_the_order_and_holds_up_no_other_chat() {
     let (broker, platform) = Platform::start("").await;
     let (clock, back_at) = (broker.clock.clone(), broker.clock.now() + Duration::from_secs(3600));
-    platform.answer(move |part| if part.chat == "a" && clock.now() < back_at { Err(Failure::transient("503")) } else { Ok(()) });
+    platform.answer(move |part| {
+        if part.chat == "a" && clock.now() < back_at { Err(Failure::transient("503")) } else { Ok(()) }
+    });
     let sent: Vec<_> = (0..40).map(|number| number.to_string()).collect();
     for text in &sent {
         platform.say("a", text).await;
     }
     platform.say("b", "other chat").await;
     assert_eq!(platform.posted(1).await, ["other chat"]);
-    assert_eq!(broker.list("deliveries list --status pending").await.iter().filter(|row| row["what"] == "A message to radio:a").count(), 40);
+    assert_eq!(
+        broker
+            .list("deliveries list --status pending")
+            .await
+            .iter()
+            .filter(|row| row["what"] == "A message to radio:a")
+            .count(),
+        40
+    );
     advance(&broker, 3600);
     assert_eq!(platform.posted(41).await[1..], sent);
 }
@@ -152,7 +181,13 @@ async fn retry_after_is_obeyed_and_retries_end_at_the_setting() {
     platform.answer(move |_| Err(Failure { class: Class::Transient { retry_after }, cause: "429".into() }));
     platform.say("a", "hello").await;
     for hour in 1..=10 {
-        let waiting = async || broker.list("deliveries list --status pending").await.first().is_some_and(|row| row["attempts"] == hour);
+        let waiting = async || {
+            broker
+                .list("deliveries list --status pending")
+                .await
+                .first()
+                .is_some_and(|row| row["attempts"] == hour)
+        };
         until("the attempt is recorded", waiting).await;
         assert_eq!(platform.tried(), hour);
         advance(&broker, 3600);
@@ -194,10 +229,14 @@ async fn a_long_reply_resumes_at_the_part_where_it_stopped_with_the_same_key() {
 async fn an_adapters_panic_costs_a_retry_and_nothing_else() {
     let (broker, platform) = Platform::start("").await;
     let mut first = true;
-    platform.answer(move |_| if std::mem::take(&mut first) { Err(Failure::permanent("panic")) } else { Ok(()) });
+    platform
+        .answer(move |_| if std::mem::take(&mut first) { Err(Failure::permanent("panic")) } else { Ok(()) });
     platform.say("a", "hello").await;
     assert_eq!(platform.posted(1).await, ["hello"]);
-    assert_eq!((broker.actors("channel", "panics").await, broker.actors("channel", "restarts").await), (1, 1));
+    assert_eq!(
+        (broker.actors("channel", "panics").await, broker.actors("channel", "restarts").await),
+        (1, 1)
+    );
 }
 
 #[tokio::test]
@@ -211,7 +250,10 @@ async fn a_panic_in_a_session_or_the_central_writer_costs_a_retry() {
     until("it is recorded", async || broker.list("deliveries list").await.is_empty()).await;
     assert!(hub.session(id).write::<()>(|_| panic!("in a session")).await.is_err());
     assert!(hub.central.write::<()>(|_| panic!("in the writer")).await.is_err());
-    until("both are back", async || broker.actors("session", "restarts").await > 0 && broker.actors("database", "restarts").await > 0).await;
+    until("both are back", async || {
+        broker.actors("session", "restarts").await > 0 && broker.actors("database", "restarts").await > 0
+    })
+    .await;
     platform.say("a", "after").await;
     assert_eq!(platform.posted(2).await, ["before", "after"]);
     assert_eq!(broker.ask("!ls /tmp/mine").await.trim(), "/tmp/mine", "the other session's sandbox lives on");
@@ -220,7 +262,11 @@ async fn a_panic_in_a_session_or_the_central_writer_costs_a_retry() {
 #[tokio::test]
 async fn another_chat_needs_a_destination_at_the_time_of_sending() {
     let (broker, platform) = Platform::start("").await;
-    let send = async |text: &str| broker.say("main", ADMIN, &format!("!ncl tool send_message '{}'", json!({ "to": "b", "text": text }))).await;
+    let send = async |text: &str| {
+        broker
+            .say("main", ADMIN, &format!("!ncl tool send_message '{}'", json!({ "to": "b", "text": text })))
+            .await
+    };
     send("allowed").await;
     assert_eq!(platform.posted(1).await, ["allowed"]);
     platform.answer(|_| Err(Failure::transient("503")));
@@ -250,5 +296,8 @@ async fn an_attachment_that_cannot_be_fetched_costs_a_notice_and_not_the_message
     let attachments = vec![Enclosure { name: "x.pdf".into(), media_type: None, reference: "gone".into() }];
     platform.submit(Event { chat: "a".into(), text: "see".into(), attachments, ..Event::default() }).await;
     let posted = platform.posted(2).await;
-    assert!(posted.iter().all(|text| text.contains("\"x.pdf\" did not arrive")) && posted.iter().any(|text| text.starts_with("see")));
+    assert!(
+        posted.iter().all(|text| text.contains("\"x.pdf\" did not arrive"))
+            && posted.iter().any(|text| text.starts_with("see"))
+    );
 }

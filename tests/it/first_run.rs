@@ -32,10 +32,19 @@ async fn chat_makes_a_home_answers_and_says_how_to_connect_a_model() {
 #[tokio::test]
 async fn piped_input_is_one_message_and_the_output_is_just_the_reply() {
     let broker = Broker::start("").await;
-    let mut chat = broker.command("chat").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut chat = broker
+        .command("chat")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     chat.stdin.take().unwrap().write_all("\u{feff}**one**\r\ntwo\r\n".as_bytes()).await.unwrap();
     let output = chat.wait_with_output().await.unwrap();
-    assert_eq!((output.stdout.as_slice(), output.stderr.as_slice()), (b"**one**\ntwo\n".as_slice(), b"".as_slice()));
+    assert_eq!(
+        (output.stdout.as_slice(), output.stderr.as_slice()),
+        (b"**one**\ntwo\n".as_slice(), b"".as_slice())
+    );
     broker.refuses("chat", 2, "nothing to send").await;
     assert_eq!(broker.ncl("chat '!true'").await["outcome"], "silent");
     assert_eq!(broker.ncl("chat hi").await["messages"][0]["text"], "hi");
@@ -54,7 +63,9 @@ async fn another_agent_gets_its_own_terminal_chat_and_workspace() {
     let broker = Broker::start("").await;
     broker.agent("other").await;
     broker.text("chat --group other '!echo x > mine'").await;
-    assert!(broker.workspace("other").join("mine").exists() && !broker.workspace("main").join("mine").exists());
+    assert!(
+        broker.workspace("other").join("mine").exists() && !broker.workspace("main").join("mine").exists()
+    );
     broker.refuses("chat --group nobody hi", 1, "ncl groups list").await;
 }
 
@@ -62,7 +73,8 @@ async fn another_agent_gets_its_own_terminal_chat_and_workspace() {
 async fn init_again_changes_only_what_its_flags_name() {
     let mut broker = without_docker();
     broker.ncl("init --timezone europe/berlin --listen 127.0.0.1:0").await;
-    let (path, secrets) = (broker.home.join("nacelle.toml"), std::fs::read(broker.home.join(".env")).unwrap());
+    let (path, secrets) =
+        (broker.home.join("nacelle.toml"), std::fs::read(broker.home.join(".env")).unwrap());
     std::fs::write(&path, format!("# mine\n{}", std::fs::read_to_string(&path).unwrap())).unwrap();
     broker.ncl("groups update main --name Kept").await;
     assert_eq!(broker.ncl("init").await["timezone"], "Europe/Berlin");
@@ -71,7 +83,11 @@ async fn init_again_changes_only_what_its_flags_name() {
     let again = broker.ncl("init --timezone Asia/Tokyo").await;
     assert_eq!((&again["timezone"], &again["provider"]), (&"Asia/Tokyo".into(), &"native".into()));
     let settings = std::fs::read_to_string(path).unwrap();
-    assert!(settings.starts_with("# mine\n") && settings.contains("key_env = \"ANTHROPIC_API_KEY\"") && !settings.contains("sk-marker"));
+    assert!(
+        settings.starts_with("# mine\n")
+            && settings.contains("key_env = \"ANTHROPIC_API_KEY\"")
+            && !settings.contains("sk-marker")
+    );
     assert_eq!(std::fs::read(broker.home.join(".env")).unwrap(), secrets);
     assert_eq!(broker.list("groups list").await[0]["name"], "Kept");
     assert_eq!(broker.list("wirings list").await.len(), 2);
@@ -97,6 +113,9 @@ async fn the_http_chat_main_answers_anyone_but_runs_commands_only_for_admins() {
     let broker = Broker::start("").await;
     broker.say("main", "ann", "!pwd").await;
     broker.ask("!pwd").await;
-    assert_eq!(texts(&broker.messages("main").await).iter().map(|text| text.trim()).collect::<Vec<_>>(), ["!pwd", "/workspace/agent"]);
+    assert_eq!(
+        texts(&broker.messages("main").await).iter().map(|text| text.trim()).collect::<Vec<_>>(),
+        ["!pwd", "/workspace/agent"]
+    );
     assert_eq!(mode(broker.home.join("ncl.sock")), 0o600);
 }

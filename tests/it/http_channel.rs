@@ -13,12 +13,21 @@ async fn all_but_health_needs_the_token_and_the_environment_wins() {
     let mut broker = Broker::new("").await;
     broker.env.push(("NCL_HTTP_TOKEN".into(), "from-env".into()));
     broker.serve().await;
-    let get = async |path: &str, token: &str| broker.http.get(format!("{}{path}", broker.url)).bearer_auth(token).send().await.unwrap();
+    let get = async |path: &str, token: &str| {
+        broker.http.get(format!("{}{path}", broker.url)).bearer_auth(token).send().await.unwrap()
+    };
     assert_eq!(get("/healthz", "").await.status(), 200);
     for path in ["/metrics", "/v1/chats/main/messages", "/v1/messages", "/other"] {
         assert_eq!(get(path, crate::harness::TOKEN).await.status(), 401, "{path}");
     }
-    assert!(get("/metrics", "from-env").await.text().await.unwrap().contains("ncl_actors_live{kind=\"router\"} 1\n"));
+    assert!(
+        get("/metrics", "from-env")
+            .await
+            .text()
+            .await
+            .unwrap()
+            .contains("ncl_actors_live{kind=\"router\"} 1\n")
+    );
 }
 
 #[tokio::test]
@@ -45,7 +54,15 @@ async fn a_bad_request_says_why_and_stores_nothing() {
         assert!(code == status && error.contains(cause), "{code} {error}");
     }
     for query in ["after=x", "wait=-1", "cursor=1"] {
-        assert_eq!(broker.request(Method::GET, &format!("/v1/chats/main/messages?{query}")).send().await.unwrap().status(), 400);
+        assert_eq!(
+            broker
+                .request(Method::GET, &format!("/v1/chats/main/messages?{query}"))
+                .send()
+                .await
+                .unwrap()
+                .status(),
+            400
+        );
     }
     assert!(broker.list("sessions list").await.is_empty());
     assert_eq!(broker.ask("still up").await, "still up");
@@ -55,9 +72,18 @@ async fn a_bad_request_says_why_and_stores_nothing() {
 async fn an_id_is_answered_once_and_replies_outlast_a_restart() {
     let mut broker = Broker::start("").await;
     let message = json!({ "chat": "main", "sender": "ann", "text": "hi", "id": "m1", "thread": "t" });
-    assert_eq!(broker.post(message.clone()).await, json!({ "id": "m1", "outcome": "stored", "reason": null }));
+    assert_eq!(
+        broker.post(message.clone()).await,
+        json!({ "id": "m1", "outcome": "stored", "reason": null })
+    );
     let reply = broker.page("main", 0, 100).await.remove(0);
-    for (field, value) in [("cursor", json!(1)), ("text", "hi".into()), ("thread", "t".into()), ("in_reply_to", "m1".into()), ("agent", "main".into())] {
+    for (field, value) in [
+        ("cursor", json!(1)),
+        ("text", "hi".into()),
+        ("thread", "t".into()),
+        ("in_reply_to", "m1".into()),
+        ("agent", "main".into()),
+    ] {
         assert_eq!(reply[field], value);
     }
     broker.kill().await;
@@ -74,22 +100,30 @@ async fn an_event_stream_resumes_and_shows_when_the_agent_works() {
     broker.ask("old").await;
     broker.ask("missed").await;
     let request = broker.request(Method::GET, "/v1/chats/main/messages?activity=true");
-    let response = request.header("accept", "text/event-stream").header("last-event-id", "1").send().await.unwrap();
+    let response =
+        request.header("accept", "text/event-stream").header("last-event-id", "1").send().await.unwrap();
     let mut events = response.bytes_stream().eventsource();
-    let mut next = async || serde_json::from_str::<Value>(&events.next().await.unwrap().unwrap().data).unwrap();
+    let mut next =
+        async || serde_json::from_str::<Value>(&events.next().await.unwrap().unwrap().data).unwrap();
     assert_eq!(next().await["text"], "missed");
     broker.say("main", "ann", "live").await;
     while next().await["activity"] != "working" {}
     let rest = [next().await, next().await];
-    assert!(rest.iter().any(|event| event["text"] == "live") && rest.iter().any(|event| event["activity"] == "done"), "{rest:?}");
+    assert!(
+        rest.iter().any(|event| event["text"] == "live")
+            && rest.iter().any(|event| event["activity"] == "done"),
+        "{rest:?}"
+    );
 }
 
 #[tokio::test]
 async fn files_travel_both_ways_and_stay_inside_the_inbox() {
     let broker = Broker::start("").await;
-    let files = ["报告.txt", "a b.pdf", "../x", "x"].map(|name| json!({ "name": name, "data": BASE64_STANDARD.encode(name) }));
+    let files = ["报告.txt", "a b.pdf", "../x", "x"]
+        .map(|name| json!({ "name": name, "data": BASE64_STANDARD.encode(name) }));
     let list = "!cd /workspace/inbox/*; for f in *; do echo \"$f=$(cat \"$f\")\"; done; touch new 2>/dev/null || echo read-only";
-    let reply = broker.exchange(json!({ "chat": "main", "sender": ADMIN, "text": list, "attachments": files })).await;
+    let reply =
+        broker.exchange(json!({ "chat": "main", "sender": ADMIN, "text": list, "attachments": files })).await;
     let mut lines: Vec<_> = reply["text"].as_str().unwrap().lines().collect();
     lines.sort_unstable();
     assert_eq!(lines, ["2-x=x", "a b.pdf=a b.pdf", "read-only", "x=../x", "报告.txt=报告.txt"]);
@@ -102,7 +136,8 @@ async fn files_travel_both_ways_and_stay_inside_the_inbox() {
 async fn delivered_messages_are_kept_for_thirty_days() {
     let mut broker = Broker::new("").await;
     broker.embed(|_| {}).await;
-    let days = |days: u64| broker.clock.set(broker.clock.now() + std::time::Duration::from_secs(days * 24 * 3600));
+    let days =
+        |days: u64| broker.clock.set(broker.clock.now() + std::time::Duration::from_secs(days * 24 * 3600));
     broker.ask("old").await;
     days(20);
     broker.ask("new").await;
@@ -126,5 +161,8 @@ async fn wide_characters_at_any_offset_panic_nothing() {
     broker.wait_for(ADMIN, 4).await;
     let session = broker.list("sessions list").await[0]["id"].take();
     assert!(broker.text(&format!("sessions history {session}")).await.contains("ab界界"));
-    assert!(!broker.log().contains("panicked") && !broker.log().contains("界界"), "the log has no message text");
+    assert!(
+        !broker.log().contains("panicked") && !broker.log().contains("界界"),
+        "the log has no message text"
+    );
 }

@@ -57,15 +57,23 @@ async fn a_poisonous_row_fails_alone_and_later_rows_wait_behind_it() {
             runner.commit(echo(&turn.rows[0])).await;
         }
     }
-    assert_eq!(turns, ["good poison later", "good poison later", "good", "poison", "poison", "poison", "later"]);
+    assert_eq!(
+        turns,
+        ["good poison later", "good poison later", "good", "poison", "poison", "poison", "later"]
+    );
     let replies = broker.wait_for("main", 3).await;
-    assert!(matches!(texts(&replies)[..], ["good", notice, "later"] if notice.contains("stopped 5 times")), "{replies:?}");
+    assert!(
+        matches!(texts(&replies)[..], ["good", notice, "later"] if notice.contains("stopped 5 times")),
+        "{replies:?}"
+    );
 }
 
 #[tokio::test]
 async fn a_route_that_waits_for_its_retry_holds_up_no_other() {
     let (broker, mut starts) = Broker::with_stand_in("runtime.retry_delay = '1h'").await;
-    let say = async |thread: &str| broker.post(json!({ "chat": "main", "sender": "ann", "text": thread, "thread": thread })).await;
+    let say = async |thread: &str| {
+        broker.post(json!({ "chat": "main", "sender": "ann", "text": thread, "thread": thread })).await
+    };
     say("a").await;
     starts.turn().await;
     starts.turn().await;
@@ -114,7 +122,11 @@ async fn heartbeats_without_progress_end_a_turn_unless_a_tool_declared_so() {
     broker.chat("other", "public", "main", "--engage-pattern .").await;
     broker.say("other", "ann", "hi").await;
     let (patient, _) = starts.turn().await;
-    patient.send(FromRunner::Activity(Activity::Tool { name: "shell".into(), summary: String::new(), timeout_secs: 600 }));
+    patient.send(FromRunner::Activity(Activity::Tool {
+        name: "shell".into(),
+        summary: String::new(),
+        timeout_secs: 600,
+    }));
     let mut dying = stuck;
     // The second death comes well after the patient one's own time would have run out.
     for round in 0..2 {
@@ -134,7 +146,12 @@ async fn heartbeats_without_progress_end_a_turn_unless_a_tool_declared_so() {
 async fn a_bad_frame_costs_the_sandbox_and_loses_nothing() {
     let (broker, mut starts) = Broker::with_stand_in(QUICK_RETRIES).await;
     broker.say("main", "ann", "hi").await;
-    for bad in [b"not json\n".to_vec(), b"{\"launch\":1}\n".to_vec(), b"\xff\xfe\n".to_vec(), vec![b'x'; MAX_FRAME + 100]] {
+    for bad in [
+        b"not json\n".to_vec(),
+        b"{\"launch\":1}\n".to_vec(),
+        b"\xff\xfe\n".to_vec(),
+        vec![b'x'; MAX_FRAME + 100],
+    ] {
         let (runner, _) = starts.turn().await;
         runner.write(bad);
         runner.killed().await;
@@ -181,7 +198,9 @@ async fn a_delayed_message_holds_up_no_later_one() {
     broker.say("main", "ann", "now").await;
     let (mut runner, turn) = starts.turn().await;
     let (mut commit, due) = (echo(&turn.rows[0]), broker.clock.now() + Duration::from_secs(3600));
-    commit.outgoing.insert(0, Outgoing { deliver_after: Some(due), ..message(&turn.rows[0], To::Asker, "later") });
+    commit
+        .outgoing
+        .insert(0, Outgoing { deliver_after: Some(due), ..message(&turn.rows[0], To::Asker, "later") });
     runner.commit(commit).await;
     runner.send(FromRunner::Ready);
     assert_eq!(texts(&broker.wait_for("main", 1).await), ["now"]);
@@ -205,7 +224,10 @@ async fn a_runner_cannot_forge_a_row_a_destination_or_another_session() {
     let (row, stolen) = (&turn.rows[0], &their_turn.rows[0]);
 
     let mut forged = echo(stolen);
-    forged.acks.push(nacelle_schema::link::Ack { row: RowKey { nonce: row.key.nonce ^ 1, ..row.key }, ..forged.acks[0].clone() });
+    forged.acks.push(nacelle_schema::link::Ack {
+        row: RowKey { nonce: row.key.nonce ^ 1, ..row.key },
+        ..forged.acks[0].clone()
+    });
     let names = ["secret", secret["messaging_group_id"].as_str().unwrap(), "other"];
     forged.outgoing.extend(names.map(|name| message(row, To::Named(name.into()), "forged")));
     runner.commit(forged).await;
@@ -221,7 +243,10 @@ async fn a_runner_cannot_forge_a_row_a_destination_or_another_session() {
     assert!(offered(&runner.turn().await).contains(&"mine"), "a wrong nonce settles nothing");
 
     let args = json!({ "agent": secret["agent_group_id"], "path": null, "content": { "text": "forged" } });
-    let action = Outgoing { body: Body::Action { name: "broker.to_agent".into(), args }, ..message(row, To::Asker, "") };
+    let action = Outgoing {
+        body: Body::Action { name: "broker.to_agent".into(), args },
+        ..message(row, To::Asker, "")
+    };
     runner.send(FromRunner::Commit(Commit { outgoing: vec![action], ..echo(row) }));
     runner.killed().await;
     assert_eq!(broker.list("sessions list --group other").await.len(), 1);

@@ -5,7 +5,17 @@ mod harness;
 #[allow(dead_code)]
 mod model;
 
+mod agent_to_agent;
+mod approvals;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod channels;
+mod commands;
+mod delivery;
 mod first_run;
+mod http_channel;
+mod link;
 mod model_calls;
+mod recovery;
+mod routing;
+mod scope;
+mod seats;

@@ -42,7 +42,8 @@ async fn a_thousand_messages_are_answered_once_and_in_order_through_random_kills
     assert!(kills[0] >= 20 && kills[1] >= 20, "{kills:?}");
     for (first, chat) in chats.into_iter().enumerate() {
         broker.ask_in(chat, "last").await;
-        let expected: Vec<_> = (first..1000).step_by(2).map(|number| number.to_string()).chain(["last".into()]).collect();
+        let expected: Vec<_> =
+            (first..1000).step_by(2).map(|number| number.to_string()).chain(["last".into()]).collect();
         assert_eq!(texts(&broker.messages(chat).await), expected);
     }
 }
@@ -53,7 +54,9 @@ async fn a_burst_is_answered_oldest_first() {
     let sent: Vec<_> = (0..50).map(|number| number.to_string()).collect();
     futures_util::future::join_all(sent.iter().map(|text| broker.say("main", "ann", text))).await;
     let answers = broker.wait_for("main", 50).await;
-    let history = broker.list(&format!("sessions history {} --limit 100", broker.list("sessions list").await[0]["id"])).await;
+    let history = broker
+        .list(&format!("sessions history {} --limit 100", broker.list("sessions list").await[0]["id"]))
+        .await;
     let arrived: Vec<_> = history.into_iter().filter(|said| said["direction"] == "in").collect();
     assert_eq!(texts(&answers), texts(&arrived));
     assert_eq!(arrived.len(), 50);
@@ -74,7 +77,9 @@ async fn a_command_cut_off_by_a_broker_crash_is_reported_and_not_run_again() {
 #[tokio::test]
 async fn a_second_broker_exits_and_names_the_first() {
     let broker = Broker::start("").await;
-    broker.refuses("serve", 1, &format!("already running on {} (pid {})", broker.home.display(), broker.pid())).await;
+    broker
+        .refuses("serve", 1, &format!("already running on {} (pid {})", broker.home.display(), broker.pid()))
+        .await;
     assert_eq!(broker.ask("hi").await, "hi");
 }
 

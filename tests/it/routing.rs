@@ -23,7 +23,13 @@ fn chat_and_wiring() -> (Chat, Wiring) {
 fn the_decision_over_every_combination() {
     use {Decision::*, EngageMode::*, SenderScope::*, Standing::*, UnknownSenderPolicy::*};
     // Whether each message engages: chatter, a match, a mention, a direct message, chatter in an engaged thread.
-    let messages = [("hi", false, false, false), ("bot hi", false, false, false), ("hi", true, false, false), ("hi", false, true, false), ("", false, false, true)];
+    let messages = [
+        ("hi", false, false, false),
+        ("bot hi", false, false, false),
+        ("hi", true, false, false),
+        ("hi", false, true, false),
+        ("", false, false, true),
+    ];
     let modes = [
         (Pattern, "^bot", [false, true, false, false, false]),
         (Pattern, ".", [true, true, true, true, true]),
@@ -44,27 +50,62 @@ fn the_decision_over_every_combination() {
     for (engage_mode, pattern, engages) in modes {
         for ((text, mention, direct, thread_engaged), engages) in messages.into_iter().zip(engages) {
             for (unknown_sender_policy, sender_scope, when_engaged, when_not) in gates {
-                for (standing, engaged, context) in [(Stranger, when_engaged, when_not), (Member, engage, Accumulate), (Admin, engage, Accumulate)] {
-                    for (policy, ignored) in [(IgnoredMessagePolicy::Drop, Ignore), (IgnoredMessagePolicy::Accumulate, context)] {
+                for (standing, engaged, context) in [
+                    (Stranger, when_engaged, when_not),
+                    (Member, engage, Accumulate),
+                    (Admin, engage, Accumulate),
+                ] {
+                    for (policy, ignored) in
+                        [(IgnoredMessagePolicy::Drop, Ignore), (IgnoredMessagePolicy::Accumulate, context)]
+                    {
                         let engage_pattern = Some(pattern.into());
-                        let wiring = Wiring { engage_mode, engage_pattern, sender_scope, ignored_message_policy: policy, ..wiring.clone() };
-                        let (event, chat) = (Event { text: text.into(), mention, direct, ..Event::default() }, Chat { unknown_sender_policy, ..chat.clone() });
-                        let decision = engage::decide(&event, &chat, &Rule::new(wiring.clone()), Facts { standing, thread_engaged }, &GATES);
-                        assert_eq!(decision, if engages { engaged } else { ignored }, "{event:?} {wiring:?} {unknown_sender_policy} {standing:?}");
+                        let wiring = Wiring {
+                            engage_mode,
+                            engage_pattern,
+                            sender_scope,
+                            ignored_message_policy: policy,
+                            ..wiring.clone()
+                        };
+                        let (event, chat) = (
+                            Event { text: text.into(), mention, direct, ..Event::default() },
+                            Chat { unknown_sender_policy, ..chat.clone() },
+                        );
+                        let decision = engage::decide(
+                            &event,
+                            &chat,
+                            &Rule::new(wiring.clone()),
+                            Facts { standing, thread_engaged },
+                            &GATES,
+                        );
+                        assert_eq!(
+                            decision,
+                            if engages { engaged } else { ignored },
+                            "{event:?} {wiring:?} {unknown_sender_policy} {standing:?}"
+                        );
                     }
                 }
             }
         }
     }
-    let (event, facts) = (Event { mention: true, ..Event::default() }, Facts { standing: Stranger, thread_engaged: false });
-    assert_eq!(engage::decide(&event, &chat, &Rule::new(wiring), facts, &Gates::default()), engage, "a missing gate allows");
+    let (event, facts) =
+        (Event { mention: true, ..Event::default() }, Facts { standing: Stranger, thread_engaged: false });
+    assert_eq!(
+        engage::decide(&event, &chat, &Rule::new(wiring), facts, &Gates::default()),
+        engage,
+        "a missing gate allows"
+    );
 }
 
 #[test]
 fn a_thread_counts_only_if_wiring_and_channel_allow() {
     let (event, (_, wiring)) = (Event { thread: Some("t".into()), ..Event::default() }, chat_and_wiring());
-    for (channel, counts) in [(Threads::Unsupported, [false; 3]), (Threads::OffByDefault, [false, true, false]), (Threads::OnByDefault, [true, true, false])] {
-        let counted = [None, Some(true), Some(false)].map(|threads| engage::thread(&event, &Wiring { threads, ..wiring.clone() }, channel).is_some());
+    for (channel, counts) in [
+        (Threads::Unsupported, [false; 3]),
+        (Threads::OffByDefault, [false, true, false]),
+        (Threads::OnByDefault, [true, true, false]),
+    ] {
+        let counted = [None, Some(true), Some(false)]
+            .map(|threads| engage::thread(&event, &Wiring { threads, ..wiring.clone() }, channel).is_some());
         assert_eq!(counted, counts, "{channel:?}");
     }
 }
@@ -79,7 +120,11 @@ async fn a_refused_senders_content_reaches_no_session() {
     broker.ncl("members add --user http:member --group main").await;
     broker.ncl("roles grant --user http:deputy --role admin --group second").await;
     for chat in 0..16 {
-        let (chat, policy, agent) = (format!("chat{chat}"), pick(&["public", "strict", "request_approval"]), pick(&["main", "second"]));
+        let (chat, policy, agent) = (
+            format!("chat{chat}"),
+            pick(&["public", "strict", "request_approval"]),
+            pick(&["main", "second"]),
+        );
         let (scope, mode) = (pick(&["all", "known"]), pick(&["pattern", "mention", "mention-sticky"]));
         let flags = format!(
             "--sender-scope {scope} --engage-mode {mode} --engage-pattern ^go --ignored-message-policy {} --session-mode {}",
@@ -88,7 +133,8 @@ async fn a_refused_senders_content_reaches_no_session() {
         );
         broker.chat(&chat, policy, agent, &flags).await;
         for number in 0..20 {
-            let (sender, marker) = (pick(&["stranger", "member", "deputy", ADMIN]), format!("<{chat}-{number}>"));
+            let (sender, marker) =
+                (pick(&["stranger", "member", "deputy", ADMIN]), format!("<{chat}-{number}>"));
             let (start, mention) = (pick(&["go", "hm", "/other"]), pick(&["yes", "no"]) == "yes");
             let file = json!({ "name": "f", "data": base64::Engine::encode(&base64::prelude::BASE64_STANDARD, &marker) });
             let text = format!("{start} {marker}");
@@ -105,7 +151,10 @@ async fn a_refused_senders_content_reaches_no_session() {
     broker.stop().await;
     assert!(refused.len() > 50 && admitted.len() > 50);
     let files = files_with(&broker.home.join("sessions"), "<chat");
-    let stored: String = files.iter().map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned()).collect();
+    let stored: String = files
+        .iter()
+        .map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned())
+        .collect();
     assert_eq!(refused.iter().find(|marker| stored.contains(*marker)), None);
     assert_eq!(admitted.iter().find(|marker| !stored.contains(*marker)), None);
 }
@@ -123,9 +172,14 @@ async fn each_session_mode_answers_every_thread_in_its_own() {
         for chat in &chats {
             broker.chat(chat, "public", mode, &format!("--session-mode {mode}")).await;
         }
-        let questions = chats.iter().flat_map(|chat| ["a", "b"].map(|thread| broker.exchange(in_thread(chat, thread, true))));
+        let questions = chats
+            .iter()
+            .flat_map(|chat| ["a", "b"].map(|thread| broker.exchange(in_thread(chat, thread, true))));
         for reply in futures_util::future::join_all(questions).await {
-            assert!(reply["text"].as_str().unwrap().ends_with(&format!(" {}", reply["thread"].as_str().unwrap())), "{reply}");
+            assert!(
+                reply["text"].as_str().unwrap().ends_with(&format!(" {}", reply["thread"].as_str().unwrap())),
+                "{reply}"
+            );
         }
         assert_eq!(broker.list(&format!("sessions list --group {mode}")).await.len(), sessions, "{mode}");
     }
@@ -136,8 +190,16 @@ async fn each_session_mode_answers_every_thread_in_its_own() {
 #[tokio::test]
 async fn a_mention_sticks_to_its_thread_but_context_does_not() {
     let mut broker = Broker::start("").await;
-    broker.chat("team", "public", "main", "--engage-mode mention-sticky --session-mode per-thread --ignored-message-policy accumulate").await;
-    let reason = async |broker: &Broker, thread| broker.post(in_thread("team", thread, false)).await["reason"].take();
+    broker
+        .chat(
+            "team",
+            "public",
+            "main",
+            "--engage-mode mention-sticky --session-mode per-thread --ignored-message-policy accumulate",
+        )
+        .await;
+    let reason =
+        async |broker: &Broker, thread| broker.post(in_thread("team", thread, false)).await["reason"].take();
     assert_eq!([reason(&broker, "a").await, reason(&broker, "a").await], ["accumulated", "accumulated"]);
     broker.post(in_thread("team", "a", true)).await;
     broker.kill().await;
@@ -154,14 +216,24 @@ async fn agents_in_one_chat_engage_independently_and_changes_apply_at_once() {
     let wiring = broker.chat("team", "public", "main", "--engage-pattern '(?i)^(?=.*main)'").await;
     broker.wire("team", "ops", "--engage-pattern ops").await;
     assert_eq!(broker.say("team", "ann", "neither").await["reason"], "not_engaged");
-    assert_eq!(broker.exchange(json!({ "chat": "team", "sender": "ann", "text": "ops?" })).await["agent"], "ops");
+    assert_eq!(
+        broker.exchange(json!({ "chat": "team", "sender": "ann", "text": "ops?" })).await["agent"],
+        "ops"
+    );
     broker.say("team", "ann", "MAIN and ops").await;
-    let mut agents: Vec<_> = broker.wait_for("team", 3).await.iter().map(|reply| reply["agent"].to_string()).collect();
+    let mut agents: Vec<_> =
+        broker.wait_for("team", 3).await.iter().map(|reply| reply["agent"].to_string()).collect();
     agents.sort();
     assert_eq!(agents, ["\"main\"", "\"ops\"", "\"ops\""]);
 
     broker.ncl(&format!("wirings update {} --engage-pattern other", wiring["id"])).await;
-    assert_eq!([&broker.say("team", "ann", "main").await["outcome"], &broker.say("team", "ann", "other").await["outcome"]], ["dropped", "stored"]);
+    assert_eq!(
+        [
+            &broker.say("team", "ann", "main").await["outcome"],
+            &broker.say("team", "ann", "other").await["outcome"]
+        ],
+        ["dropped", "stored"]
+    );
     broker.ncl(&format!("wirings delete {}", wiring["id"])).await;
     assert_eq!(broker.say("team", "ann", "other").await["outcome"], "dropped");
 }
@@ -187,7 +259,10 @@ async fn changing_one_wiring_reloads_only_its_chat_in_order_of_priority() {
 async fn unwired_chatter_leaves_no_trace() {
     let broker = Broker::start("").await;
     assert_eq!(broker.say("elsewhere", "passer-by", "hello").await["outcome"], "dropped");
-    assert!(files_with(broker.dir.path(), "elsewhere").is_empty() && files_with(broker.dir.path(), "passer-by").is_empty());
+    assert!(
+        files_with(broker.dir.path(), "elsewhere").is_empty()
+            && files_with(broker.dir.path(), "passer-by").is_empty()
+    );
 }
 
 #[tokio::test]
@@ -206,7 +281,13 @@ async fn a_pattern_that_fails_at_run_time_engages_and_the_owner_is_told_once() {
 #[tokio::test]
 async fn the_command_gate_answers_without_waking_a_sandbox() {
     let broker = Broker::start("").await;
-    for (text, reason) in [("/start", "help"), (" /HELP@bot", "help"), ("/login x", "filtered_command"), ("/Clear", "permission_denied"), ("/upload-trace", "permission_denied")] {
+    for (text, reason) in [
+        ("/start", "help"),
+        (" /HELP@bot", "help"),
+        ("/login x", "filtered_command"),
+        ("/Clear", "permission_denied"),
+        ("/upload-trace", "permission_denied"),
+    ] {
         let receipt = broker.say("main", "ann", text).await;
         assert_eq!((&receipt["outcome"], &receipt["reason"]), (&"handled".into(), &reason.into()), "{text}");
     }

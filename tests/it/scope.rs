@@ -41,7 +41,10 @@ async fn an_agent_sees_only_its_own_by_default() {
         let said = inside(&broker, line).await;
         assert!(said.contains(refusal) && said.contains("exit status 1"), "{line}: {said}");
     }
-    assert!(broker.list("approvals list").await.is_empty(), "nobody is asked about a command that would fail");
+    assert!(
+        broker.list("approvals list").await.is_empty(),
+        "nobody is asked about a command that would fail"
+    );
 
     broker.ncl("groups config update main --cli-scope disabled").await;
     assert!(inside(&broker, "groups list").await.contains("disabled"));
@@ -53,7 +56,8 @@ async fn an_agent_sees_only_its_own_by_default() {
 #[tokio::test]
 async fn a_change_waits_for_an_admin_and_the_agent_hears_the_outcome_in_its_thread() {
     let broker = Broker::start("").await;
-    let add = "!ncl groups config add-mcp-server --name x --command 'srv -v' --env API_KEY=hunter2 --env MODE=fast";
+    let add =
+        "!ncl groups config add-mcp-server --name x --command 'srv -v' --env API_KEY=hunter2 --env MODE=fast";
     let asked = broker.exchange(json!({ "chat": "main", "sender": ADMIN, "thread": "t", "text": add })).await;
     assert!(asked["text"].as_str().unwrap().contains("asked to approve"));
     let card = broker.heard(ADMIN, "add-mcp-server").await;

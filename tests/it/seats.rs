@@ -8,7 +8,10 @@ async fn an_idle_session_gives_up_its_sandbox_its_actors_and_its_files() {
     broker.ask("hi").await;
     until("eviction", async || broker.list("sessions list").await[0]["live"] == false).await;
     assert_eq!((broker.actors("session", "live").await, broker.runners().len()), (0, 0));
-    let open = std::fs::read_dir(format!("/proc/{}/fd", broker.pid())).unwrap().flatten().flat_map(|fd| std::fs::read_link(fd.path()));
+    let open = std::fs::read_dir(format!("/proc/{}/fd", broker.pid()))
+        .unwrap()
+        .flatten()
+        .flat_map(|fd| std::fs::read_link(fd.path()));
     assert_eq!(open.filter(|path| path.to_string_lossy().contains("inbound.db")).count(), 0);
     assert_eq!(broker.ask("again").await, "again");
 }
@@ -20,7 +23,10 @@ async fn the_cap_holds_and_an_agent_with_no_sandbox_goes_first() {
     broker.chat("other", "public", "quiet", "--engage-pattern .").await;
     broker.chat("busy", "public", "main", "--engage-pattern . --session-mode per-thread").await;
     let seats = async |running: u64, queued: u64| {
-        let is_so = async || broker.status().await["sandboxes"] == serde_json::json!({ "running": running, "queued": queued, "max": 2 });
+        let is_so = async || {
+            broker.status().await["sandboxes"]
+                == serde_json::json!({ "running": running, "queued": queued, "max": 2 })
+        };
         until("the seats", is_so).await;
     };
     for thread in 0..4 {
@@ -34,7 +40,8 @@ async fn the_cap_holds_and_an_agent_with_no_sandbox_goes_first() {
     // Threads 2 and 3 came earlier, and would hold the seat for good.
     broker.heard("other", "me too").await;
     assert!(broker.runners().len() <= 2);
-    (1..4).for_each(|thread| std::fs::write(broker.workspace("main").join(format!("go{thread}")), "").unwrap());
+    (1..4)
+        .for_each(|thread| std::fs::write(broker.workspace("main").join(format!("go{thread}")), "").unwrap());
     broker.wait_for("busy", 4).await;
 }
 

@@ -40,7 +40,10 @@ impl Runtime for StandIn {
         let _ = self.0.send((ended.clone(), reply));
         let link = kill.run_until_cancelled(link).await.and_then(Result::ok);
         let link = link.ok_or_else(|| Code::Unavailable.because("the stand-in runtime is down"))?;
-        Ok(Sandbox { link: Box::new(link), exit: ended.cancelled_owned().map(|()| "it ended".into()).boxed() })
+        Ok(Sandbox {
+            link: Box::new(link),
+            exit: ended.cancelled_owned().map(|()| "it ended".into()).boxed(),
+        })
     }
 }
 
@@ -65,12 +68,19 @@ impl Starts {
     pub async fn next(&mut self) -> Runner {
         let ((ended, reply), (ours, theirs)) = (self.asked().await, tokio::io::duplex(1 << 16));
         reply.send(theirs).unwrap();
-        let (mut sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(ours)).await.unwrap();
+        let (mut sender, connection) =
+            http2::handshake(TokioExecutor::new(), TokioIo::new(ours)).await.unwrap();
         tokio::spawn(ended.clone().run_until_cancelled_owned(connection));
         let (up, mut lines) = mpsc::unbounded_channel();
-        let body = Body::from_stream(futures_util::stream::poll_fn(move |cx| lines.poll_recv(cx)).map(Ok::<_, Infallible>));
-        let down = sender.send_request(post(link::MAILBOX, body)).await.unwrap().into_body().into_data_stream();
-        let down = FramedRead::new(StreamReader::new(down.map_err(std::io::Error::other)), Frames::up_to(usize::MAX));
+        let body = Body::from_stream(
+            futures_util::stream::poll_fn(move |cx| lines.poll_recv(cx)).map(Ok::<_, Infallible>),
+        );
+        let down =
+            sender.send_request(post(link::MAILBOX, body)).await.unwrap().into_body().into_data_stream();
+        let down = FramedRead::new(
+            StreamReader::new(down.map_err(std::io::Error::other)),
+            Frames::up_to(usize::MAX),
+        );
         Runner { sender, up, down: down.boxed(), ended }
     }
 
@@ -122,7 +132,11 @@ impl Runner {
     }
 
     pub async fn frame(&mut self) -> ToRunner {
-        tokio::time::timeout(super::PATIENCE, self.down.next()).await.expect("no frame came").unwrap().unwrap()
+        tokio::time::timeout(super::PATIENCE, self.down.next())
+            .await
+            .expect("no frame came")
+            .unwrap()
+            .unwrap()
     }
 
     /// Says that it is ready, and waits for a turn.
