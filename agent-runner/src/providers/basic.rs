@@ -7,12 +7,13 @@ use nacelle_schema::{
     Result,
     db::Durability,
     link::{Commit, MAX_TEXT},
-    message::RowKey,
+    message::{AdminCommand, Kind, RowKey},
 };
 use serde_json::Value;
 
 use super::Provider;
 use crate::{
+    commands,
     journal::Step,
     shell::{self, Limits},
     tools,
@@ -27,6 +28,15 @@ pub struct Basic;
 #[async_trait]
 impl Provider for Basic {
     async fn answer(&mut self, turn: &Turn, data: Value) -> Result<()> {
+        if let Kind::Command(command) = turn.kind {
+            turn.take_waiting();
+            let ending = match command {
+                AdminCommand::Files => commands::files(&turn.runner.places.workspace),
+                AdminCommand::Cost => commands::cost(turn).await?,
+                _ => Ending::reply("This agent has no model, and so keeps no conversation."),
+            };
+            return turn.settle(ending, |_| Ok(()));
+        }
         let mut echoes = Echoes::default();
         while let Some(row) = turn.take_next() {
             let text = row.message.text;
