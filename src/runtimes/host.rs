@@ -9,7 +9,7 @@ use nacelle_actors::runtime::{Mount, SandboxSpec};
 use nacelle_schema::Result;
 use serde::{Deserialize, Serialize};
 
-use super::kit::{self, Kit};
+use super::kit::{self, Kit, Staged};
 
 /// Most hosts have all but the first as links into `/usr`.
 const TOOLS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
@@ -49,23 +49,23 @@ pub struct Root {
 
 impl Root {
     pub fn assemble(kit: &Kit, spec: &SandboxSpec) -> Result<Self> {
-        let (staged, home) = (kit.stage()?, kit.home().root().canonicalize()?);
-        let mut root = Self { binary: staged.join("ncl"), ..Self::default() };
+        let (Staged { folder, ncl }, home) = (kit.stage()?, kit.home().root().canonicalize()?);
+        let mut root = Self { binary: ncl.clone(), ..Self::default() };
         if spec.image.is_none() {
             root.add_host_tools(&home)?;
         }
         for name in kit::ETC_FILES {
-            root.add(staged.join(name), Path::new("/etc").join(name));
+            root.add(folder.join(name), Path::new("/etc").join(name));
         }
         let libraries = if spec.image.is_some() { kit::libraries(&root.binary)? } else { Vec::new() };
         if libraries.is_empty() {
-            root.add(staged.join("ncl"), kit::NCL);
+            root.add(ncl, kit::NCL);
             root.ncl = vec![kit::NCL.into()];
         } else {
-            for (path, name) in libraries.into_iter().chain([(staged.join("ncl"), "ncl".into())]) {
+            for (path, name) in libraries.into_iter().chain([(ncl, "ncl".into())]) {
                 root.add(path, Path::new(kit::LIB).join(name));
             }
-            root.add(staged.join("ncl.sh"), kit::NCL);
+            root.add(folder.join(kit::WRAPPER), kit::NCL);
             root.ncl = kit::through_loader();
         }
         root.mounts.extend(spec.mounts.iter().cloned());

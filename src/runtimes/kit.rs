@@ -1,7 +1,7 @@
 //! What Nacelle itself brings into a sandbox: `ncl`, and the files that name the sandbox's user.
 //!
-//! They are kept in the home, one folder per build of `ncl`. So an upgrade that replaces the
-//! installed file never pairs a running broker with another version's runner.
+//! The broker holds its own binary open, and copies it into the home once the installed file has
+//! been replaced. So an upgrade never pairs a running broker with another version's runner.
 
 use std::{
     fs::{self, File, Permissions},
@@ -24,6 +24,9 @@ pub const NCL: &str = "/opt/nacelle/bin/ncl";
 pub const LIB: &str = "/opt/nacelle/lib";
 pub const ETC_FILES: [&str; 4] = ["passwd", "group", "hosts", "nsswitch.conf"];
 
+/// Stands in for `ncl` in an agent's own image.
+pub const WRAPPER: &str = "ncl.sh";
+
 const PREFIX: &str = "kit-";
 
 pub struct Kit {
@@ -32,6 +35,12 @@ pub struct Kit {
     /// Held open from the broker's start. The lock also lets one thread stage at a time.
     binary: Mutex<io::Result<File>>,
     replaces_older: bool,
+}
+
+pub struct Staged {
+    /// Holds [`ETC_FILES`] and [`WRAPPER`].
+    pub folder: PathBuf,
+    pub ncl: PathBuf,
 }
 
 impl Kit {
@@ -53,8 +62,7 @@ impl Kit {
         &self.home
     }
 
-    /// The folder that holds `ncl` and [`ETC_FILES`].
-    pub fn stage(&self) -> Result<PathBuf> {
+    pub fn stage(&self) -> Result<Staged> {
         let staged = match &*self.binary.lock().unwrap_or_else(PoisonError::into_inner) {
             Ok(binary) => self.stage_from(binary).map_err(|error| error.to_string()),
             Err(error) => Err(error.to_string()),
@@ -65,52 +73,39 @@ impl Kit {
         })
     }
 
-    fn stage_from(&self, binary: &File) -> io::Result<PathBuf> {
+    fn stage_from(&self, mut binary: &File) -> io::Result<Staged> {
         let (build, User { uid, gid }) = (binary.metadata()?, User::of_sandboxes());
         let name = format!("{PREFIX}{:x}-{:x}-{:x}-{uid}-{gid}", build.ino(), build.mtime(), build.len());
         let folder = self.home.runtime().join(name);
-        if folder.exists() {
-            return Ok(folder);
-        }
-        if self.replaces_older {
+        if !folder.exists() && self.replaces_older {
             self.remove_older()?;
         }
-        let draft = self.home.runtime().join(random_id("draft", 12));
-        fs::create_dir_all(&draft)?;
-        let staged = self.fill(&draft, binary).and_then(|()| fs::rename(&draft, &folder));
-        if staged.is_err() {
-            fs::remove_dir_all(&draft)?;
-        }
-        // `ncl init` may have staged the same build meanwhile.
-        if folder.exists() { Ok(folder) } else { staged.map(|()| folder) }
-    }
-
-    fn fill(&self, draft: &Path, mut binary: &File) -> io::Result<()> {
-        let User { uid, gid } = User::of_sandboxes();
+        fs::create_dir_all(&folder)?;
+        let users = format!("root:x:0:0::/:/bin/sh\nagent:x:{uid}:{gid}::{WORKSPACE}:/bin/sh\n");
         let contents = [
-            format!(
-                "root:x:0:0::/:/bin/sh\nagent:x:{uid}:{gid}::{WORKSPACE}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n"
-            ),
+            users + "nobody:x:65534:65534::/:/bin/false\n",
             format!("root:x:0:\nagent:x:{gid}:\nnogroup:x:65534:\n"),
             format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"),
             "passwd: files\ngroup: files\nhosts: files\n".to_owned(),
         ];
         for (name, text) in ETC_FILES.iter().zip(contents) {
-            write(&draft.join(name), text.as_bytes(), 0o644)?;
+            ensure(&folder.join(name), text.as_bytes(), 0o644)?;
         }
         let wrapper = format!("#!/bin/sh\nexec {} \"$@\"\n", through_loader().join(" "));
-        write(&draft.join("ncl.sh"), wrapper.as_bytes(), 0o755)?;
+        ensure(&folder.join(WRAPPER), wrapper.as_bytes(), 0o755)?;
 
-        // A link shares its memory with the broker's own program, where a copy is loaded again.
-        let (ncl, build) = (draft.join("ncl"), binary.metadata()?);
-        if build.mode() & 0o005 == 0o005 && fs::hard_link(&self.path, &ncl).is_ok() {
-            if ncl.symlink_metadata()?.ino() == build.ino() {
-                return Ok(());
-            }
-            fs::remove_file(&ncl)?;
+        let is_same = |found: fs::Metadata| (found.dev(), found.ino()) == (build.dev(), build.ino());
+        let anyone_may_run = build.mode() & 0o005 == 0o005;
+        if anyone_may_run
+            && let Ok(ncl) = self.path.canonicalize()
+            && ncl.metadata().is_ok_and(is_same)
+        {
+            return Ok(Staged { folder, ncl });
         }
+        let ncl = folder.join("ncl");
         binary.rewind()?;
-        write(&ncl, binary, 0o755)
+        ensure(&ncl, binary, 0o755)?;
+        Ok(Staged { folder, ncl })
     }
 
     fn remove_older(&self) -> io::Result<()> {
@@ -125,11 +120,21 @@ impl Kit {
     }
 }
 
-fn write(path: &Path, mut contents: impl Read, mode: u32) -> io::Result<()> {
-    let mut file = File::create_new(path)?;
-    io::copy(&mut contents, &mut file)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    file.sync_all()
+/// Writes a file that is missing. It appears whole, also after a crash or to another process.
+fn ensure(path: &Path, mut contents: impl Read, mode: u32) -> io::Result<()> {
+    if path.exists() {
+        return Ok(());
+    }
+    let draft = path.with_file_name(random_id("draft", 12));
+    let mut file = File::create_new(&draft)?;
+    let written = io::copy(&mut contents, &mut file)
+        .and_then(|_| file.set_permissions(Permissions::from_mode(mode)))
+        .and_then(|()| file.sync_all());
+    drop(file);
+    match written {
+        Ok(()) => fs::rename(draft, path),
+        Err(error) => fs::remove_file(draft).and(Err(error)),
+    }
 }
 
 /// The command that runs `ncl` whatever C library the image has.
