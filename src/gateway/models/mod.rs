@@ -39,8 +39,9 @@ const MAX_REQUEST: u32 = MAX_FILE as u32 + (1 << 20);
 /// The requests that one agent can have in the broker's memory, in bytes.
 const MAX_HELD: usize = 2 * MAX_REQUEST as usize;
 const MAX_ERROR: usize = 1 << 20;
-/// A shorter key is a word such as `ollama`, which a local server takes and an answer may contain.
-const REAL_KEY_LENGTH: usize = 16;
+/// A shorter key is a word such as `ollama`, which a local server takes. Masking it would garble text.
+const MASKED_IN_ERRORS: usize = 8;
+const MASKED_IN_ANSWERS: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Endpoint {
@@ -123,6 +124,7 @@ impl Models {
         let key = key.map_err(|error| {
             Refusal::new(StatusCode::UNAUTHORIZED, format!("model {name} has no key: {error}"))
         })?;
+        let key = key.map(|key| SecretString::from(key.expose_secret().trim()));
 
         let (head, body) = request.into_parts();
         let (body, _room) = self.read(&peer.agent, body).await?;
@@ -238,15 +240,14 @@ async fn relay(
         .filter(|(name, _)| upstream::is_passed_back(name))
         .map(|(name, value)| (name.clone(), value.clone()))
         .collect();
+    let shortest = if head.status.is_success() { MASKED_IN_ANSWERS } else { MASKED_IN_ERRORS };
+    let mask = Mask::of(key.filter(|key| key.expose_secret().len() >= shortest));
+    mask.headers(&mut headers);
     let body = if head.status.is_success() {
-        let mask = Mask::of(key.filter(|key| key.expose_secret().len() >= REAL_KEY_LENGTH));
-        mask.headers(&mut headers);
         meter.answered(&headers);
         let chunks = body.into_data_stream().map_err(|error| io::Error::other(error.without_url()));
         body::streamed(mask.stream(chunks.inspect_ok(move |chunk| meter.see(chunk))))
     } else {
-        let mask = Mask::of(key);
-        mask.headers(&mut headers);
         meter.waive(head.status.as_str());
         // The status says enough where the text is endless or cut short.
         let text =

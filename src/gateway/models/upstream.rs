@@ -82,7 +82,7 @@ impl Clients {
         let passed = head.headers.iter().filter(|(name, _)| PASSED_ON.contains(&name.as_str()));
         let mut headers: HeaderMap = passed.map(|(name, value)| (name.clone(), value.clone())).collect();
         if let Some(key) = key {
-            authorize(&mut headers, model, key.expose_secret().trim())?;
+            authorize(&mut headers, model, key.expose_secret())?;
         }
         Ok(self.client(&url).await?.post(url).headers(headers))
     }
