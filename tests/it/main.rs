@@ -19,3 +19,8 @@ mod recovery;
 mod routing;
 mod scope;
 mod seats;
+mod llama;
+mod model_calls;
+mod sandboxes;
+mod site;
+mod web_access;
