@@ -6,17 +6,19 @@
 mod tests {
     pub mod harness;
     pub mod model;
+    pub mod site;
 }
 
 mod client;
 mod floors;
 mod footprint;
+mod gateway;
 mod latency;
 mod report;
 mod scale;
 mod throughput;
 
-use self::tests::{harness, model};
+use self::tests::{harness, model, site};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
@@ -35,6 +37,8 @@ async fn main() {
         latency::docker,
         latency::model,
         latency::commands,
+        gateway::first_byte,
+        gateway::bulk,
         throughput::intake,
         throughput::chatter,
         footprint::idle,
