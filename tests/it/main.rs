@@ -16,7 +16,6 @@ mod http_channel;
 mod link;
 mod llama;
 mod model_calls;
-mod model_calls;
 mod recovery;
 mod routing;
 mod sandboxes;
