@@ -50,6 +50,17 @@ async fn served_by(site: &Site, more_settings: &str) -> Broker {
 }
 
 #[tokio::test]
+async fn a_stream_that_the_server_cuts_is_counted_beside_its_retry() {
+    let model = Model::start();
+    let broker = Broker::start(&model.settings("default", Api::Anthropic)).await;
+    model.script([Answer::CutStream]);
+    assert_eq!(broker.ask("hi").await, "ok");
+    let row = broker.list("usage").await.remove(0);
+    assert_eq!([&row["calls"], &row["input_tokens"]], [2, 2 * model.last().tokens]);
+    assert!(row["output_tokens"].as_u64() > Some(7), "{row}");
+}
+
+#[tokio::test]
 async fn an_abandoned_stream_is_counted() {
     for api in BOTH_APIS {
         let model = Model::start();

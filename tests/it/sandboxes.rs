@@ -10,9 +10,10 @@ use std::{
 };
 
 use nacelle_schema::link::Api;
+use serde_json::json;
 
 use crate::{
-    harness::{Broker, NCL, Signal, descendants, eventually, files_with, signal, until},
+    harness::{ADMIN, Broker, NCL, Signal, descendants, eventually, files_with, signal, until},
     model::{Answer, Model},
     model_calls::{KEY, keyed},
 };
@@ -41,6 +42,7 @@ in_both_runtimes!(
     the_process_limit_holds,
     a_killed_broker_leaves_nothing_running,
     a_key_reaches_the_model_and_no_sandbox,
+    a_strict_umask_hides_nothing_from_the_agent,
     killing_one_home_leaves_another_running,
     a_broker_outlives_an_upgrade_of_its_binary_in_a_private_folder,
 );
@@ -161,6 +163,31 @@ async fn a_key_reaches_the_model_and_no_sandbox(runtime: &str) {
     assert_eq!(model.last().last_result().trim(), "marker-key-0");
     broker.stop().await;
     assert_eq!(files_with(broker.dir.path(), KEY), [broker.home.join(".env")]);
+}
+
+async fn a_strict_umask_hides_nothing_from_the_agent(runtime: &str) {
+    let mut broker = Broker::new(runtime).await;
+    let mut serve = tokio::process::Command::new("sh");
+    serve.args(["-c", "umask 077; exec \"$0\" serve", NCL]).env("NCL_HOME", &broker.home).kill_on_drop(true);
+    broker.serve_with(serve).await;
+    let text = "!id -un; grep -m1 -o BEGIN $SSL_CERT_FILE; cat /workspace/inbox/*/note";
+    let attachments = [json!({ "name": "note", "data": "aGk=" })];
+    let reply = broker
+        .exchange(json!({ "chat": "main", "sender": ADMIN, "text": text, "attachments": attachments }))
+        .await;
+    assert_eq!(reply["text"].as_str().unwrap().trim(), "agent\nBEGIN\nhi");
+}
+
+#[tokio::test]
+async fn a_killed_launcher_takes_its_sandbox_along() {
+    let broker = Broker::start("").await;
+    let inside = processes_of_sandbox(&broker).await;
+    let cgroup = own_cgroup(inside[0]);
+    signal(descendants(broker.pid())[0], Signal::KILL);
+    let is_gone =
+        async || !inside.iter().any(is_running) && !cgroup.as_ref().is_some_and(|folder| folder.exists());
+    until("the sandbox to end", is_gone).await;
+    assert_eq!(broker.ask("again").await, "again");
 }
 
 async fn killing_one_home_leaves_another_running(runtime: &str) {
