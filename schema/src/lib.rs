@@ -10,6 +10,7 @@ pub mod message;
 pub mod socket;
 pub mod text;
 pub mod time;
+pub mod when;
 
 pub use error::{Code, Error, Result};
 pub use ids::{AgentId, ChatId, Folder, SessionId, UserId, WiringId};

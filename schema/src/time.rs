@@ -2,7 +2,7 @@
 
 use std::{
     fmt,
-    ops::{Add, Sub},
+    ops::{Add, Range, Sub},
     sync::{
         Arc,
         atomic::{AtomicI64, Ordering},
@@ -109,14 +109,18 @@ impl Clock {
     }
 
     pub async fn sleep_until(&self, due: Timestamp) {
+        self.sleep_within(Timestamp(i64::MIN)..due).await;
+    }
+
+    /// Until the clock reaches the span's end, or is set back to before its start.
+    pub async fn sleep_within(&self, span: Range<Timestamp>) {
         loop {
-            let moved = self.0.moved.notified();
-            let left = due.since(self.now());
-            if left.is_zero() {
+            let (moved, now) = (self.0.moved.notified(), self.now());
+            if !span.contains(&now) {
                 return;
             }
             // Timing out and being woken both mean the same: look again.
-            let _ = tokio::time::timeout(left.min(Self::RECHECK), moved).await;
+            let _ = tokio::time::timeout(span.end.since(now).min(Self::RECHECK), moved).await;
         }
     }
 }
