@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     channel::Channels,
-    container::Seats,
+    container::{Pace, Seats},
     directory::Directory,
     home::Home,
     registry::Registry,
@@ -71,7 +71,8 @@ pub struct Shared {
     pub metrics: Metrics,
     /// Cancelled when a clean stop begins.
     pub stopping: CancellationToken,
-    pub(crate) started_at: Timestamp,
+    pub started_at: Timestamp,
+    pub pace: Pace,
     pub(crate) seats: Seats,
     pub(crate) router: Postbox<router::Mail>,
     status: Postbox<status::Mail>,
@@ -108,6 +109,7 @@ impl Hub {
         let hub = Self(Arc::new(Shared {
             started_at: clock.now(),
             seats: Seats::new(tuning.max_sandboxes),
+            pace: Pace::new(cores),
             channels: Channels::default(),
             stopping: CancellationToken::new(),
             router: router.postbox.clone(),

@@ -27,6 +27,10 @@ const HOUR: Duration = Duration::from_secs(3600);
 /// How long the ids of effects and the record of dropped messages are kept.
 const RETENTION: Duration = Duration::from_secs(30 * 24 * 3600);
 
+/// A clock set back by more than this was wrong before, so housekeeping runs at once and looks at what
+/// was planned by it. After a smaller step every timer just waits, and nothing runs twice.
+pub const CLOCK_CORRECTION: Duration = Duration::from_secs(3 * 3600);
+
 /// The core's own timers.
 pub(crate) fn install(hub: &Hub, registry: &mut Registry) {
     let wake =
@@ -64,12 +68,22 @@ pub(crate) struct Sweeper {
     /// Handlers that ended since the head was last asked for. That reading may still list them.
     fired: Vec<Timer>,
     looking: bool,
+    looked_at: Timestamp,
     alarm: Option<SpawnHandle>,
 }
 
 impl Sweeper {
     pub fn new(hub: Hub, postbox: Postbox<Mail>) -> Self {
-        Self { hub, postbox, firing: HashSet::new(), fired: Vec::new(), looking: false, alarm: None }
+        let looked_at = hub.clock.now();
+        Self {
+            hub,
+            postbox,
+            firing: HashSet::new(),
+            fired: Vec::new(),
+            looking: false,
+            looked_at,
+            alarm: None,
+        }
     }
 
     fn look(&mut self, ctx: &mut Context<Self>) {
@@ -95,6 +109,9 @@ impl Sweeper {
     fn fire_due(&mut self, head: Vec<Timer>, ctx: &mut Context<Self>) {
         self.looking = false;
         let now = self.hub.clock.now();
+        if now < std::mem::replace(&mut self.looked_at, now) - CLOCK_CORRECTION {
+            self.hub.central.write_unwatched(move |db| timers::set(db, HOUSEKEEPING, "", now));
+        }
         let next = head.iter().map(|timer| timer.due_at).find(|due| *due > now);
         for timer in head.into_iter().filter(|timer| timer.due_at <= now && !self.hub.stopping.is_cancelled())
         {
@@ -113,9 +130,10 @@ impl Sweeper {
 
     fn set_alarm(&mut self, due: Option<Timestamp>, ctx: &mut Context<Self>) {
         let (hub, postbox) = (self.hub.clone(), self.postbox.clone());
+        let quiet = self.looked_at - CLOCK_CORRECTION..due.unwrap_or(Timestamp(i64::MAX));
         let alarm = async move {
             tokio::select! {
-                () = hub.clock.sleep_until(due.unwrap_or(Timestamp(i64::MAX))) => {}
+                () = hub.clock.sleep_within(quiet) => {}
                 () = hub.directory.timers_changed.notified() => {}
             }
             postbox.tell(Mail::Look);
@@ -133,7 +151,8 @@ async fn fire(hub: Hub, timer: Timer) -> Timer {
     };
     let handled = AssertUnwindSafe(handled).catch_unwind().await;
     let retry_at = match handled.unwrap_or_else(|_| Err(Code::Internal.because("its handler panicked"))) {
-        Ok(()) => None,
+        // The clock has gone back meanwhile, so the handler may have found nothing due.
+        Ok(()) => Some(timer.due_at).filter(|due| *due > hub.clock.now()),
         Err(error) => {
             tracing::warn!(kind = timer.kind, key = timer.key, "a timer failed and will fire again: {error}");
             Some(hub.clock.now() + RETRY)

@@ -11,7 +11,7 @@ use nacelle_schema::{
     db::Durability,
     entities::Session,
     link::{Activity, Commit, FromRunner, ToRunner, Turn},
-    message::{Body, To},
+    message::{Body, Echo, To},
     refuse,
 };
 use tokio::{
@@ -77,7 +77,9 @@ impl Attendant {
 
         let kill = self.stop.child_token();
         let _kill_on_panic = kill.clone().drop_guard();
-        let Launched { frames, outbox, mut exit } = match self.launch(&peer, &kill).await {
+        let launch = self.launch(&peer, &kill);
+        let launched = if urgency == Urgency::Task { self.hub.pace.run(launch).await } else { launch.await };
+        let Launched { frames, outbox, mut exit } = match launched {
             Ok(launched) => launched,
             Err(_) if self.stop.is_cancelled() => return Exit::Stopped,
             Err(error) => return Exit::NotStarted(error),
@@ -228,9 +230,10 @@ impl Attendant {
                 set_up_for = Some(current);
             }
             match order {
-                Some(Order::Turn(turn, origin)) => {
+                Some(Order::Turn(mut turn, origin)) => {
                     let by = Instant::now() + self.hub.tuning.progress_timeout;
                     phase.replace(Phase::Turn(by, origin.audience().cloned()));
+                    turn.echoes = self.overhear(&turn, &origin).await;
                     self.send(outbox, ToRunner::Turn(turn)).await?;
                 }
                 Some(Order::Frame(frame)) => self.send(outbox, frame).await?,
@@ -242,6 +245,17 @@ impl Attendant {
                 return std::future::pending().await;
             }
         }
+    }
+
+    async fn overhear(&self, turn: &Turn, origin: &Origin) -> Vec<Echo> {
+        let asked = self.hub.registry().before_turn.as_ref().zip(turn.rows.first());
+        let Some(fetch) = asked.and_then(|(ask, first)| ask(&self.record, origin, first)) else {
+            return Vec::new();
+        };
+        fetch
+            .await
+            .inspect_err(|error| tracing::warn!("a turn goes without echoes: {error}"))
+            .unwrap_or_default()
     }
 
     async fn send(&self, outbox: &mpsc::Sender<ToRunner>, frame: ToRunner) -> Result<()> {

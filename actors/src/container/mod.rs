@@ -5,6 +5,7 @@
 //! kills the sandbox, and its rows are offered again.
 
 mod attend;
+mod pace;
 mod seats;
 
 use std::{sync::Arc, time::Duration};
@@ -22,8 +23,8 @@ use tokio::sync::mpsc;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::attend::{Attendant, Order};
-pub use self::seats::Occupancy;
 pub(crate) use self::seats::Seats;
+pub use self::{pace::Pace, seats::Occupancy};
 use crate::{
     Hub, Peer,
     envelope::Origin,

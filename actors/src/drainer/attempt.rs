@@ -195,6 +195,9 @@ impl Drainer {
                 self.save(durability, delivery).await;
             }
         }
+        for hook in &self.hub.registry().after_delivery {
+            hook(posting.clone()).await.unwrap_or_else(|error| tracing::warn!("after a delivery: {error}"));
+        }
         Ok(durability)
     }
 

@@ -339,7 +339,15 @@ impl Routing<'_> {
             true => Receipt { outcome: Disposition::Stored, reason, awaited },
             false => Receipt { outcome: Disposition::Duplicate, reason: None, awaited },
         };
-        Ok(hub.session(address).store(row).map(|stored| stored.map(receipt)).boxed())
+        let follow_up = hub.registry().after_store.as_ref().and_then(|look| look(wiring, &row));
+        let stored = hub.session(address).store(row);
+        Ok(Box::pin(async move {
+            let new = stored.await?;
+            if let Some(follow_up) = follow_up.filter(|_| new) {
+                follow_up.await.unwrap_or_else(|error| tracing::warn!("after storing a message: {error}"));
+            }
+            Ok(receipt(new))
+        }))
     }
 }
 

@@ -160,6 +160,18 @@ impl SessionHandle {
         self.ask(|reply| Request::Interrupt(by, reply))
     }
 
+    /// Settles the row with this id as stopped, if it is pending, and says whether it was. A turn that
+    /// has it goes on until interrupted.
+    pub fn withdraw(&self, row: String) -> Answer<bool> {
+        let now = self.hub.clock.now();
+        self.write(move |db| match incoming::by_id(db, &row)?.filter(|stored| stored.outcome.is_none()) {
+            Some(stored) => {
+                super::ledger::settle_rest(db, &[stored.row.key.seq], Outcome::Stopped, now).map(|()| true)
+            }
+            None => Ok(false),
+        })
+    }
+
     /// Stops its sandbox at no cost to any row. Pending work starts a new one.
     pub fn restart(&self) -> Answer<()> {
         self.ask(Request::Restart)
