@@ -101,9 +101,7 @@ impl Init {
         let mut file: DocumentMut =
             text.parse().map_err(|error: toml_edit::TomlError| Code::Invalid.because(error.message()))?;
         let before = file.to_string();
-        let local_zone =
-            || iana_time_zone::get_timezone().ok().and_then(|name| name.parse().ok()).unwrap_or_default();
-        if let Some(Zone(zone)) = self.timezone.or(is_new.then(local_zone)) {
+        if let Some(Zone(zone)) = self.timezone.or(is_new.then(Zone::of_this_machine)) {
             file["timezone"] = value(zone.name());
         }
         if is_new || self.runtime.is_some() {

@@ -103,7 +103,14 @@ async fn run(commands: &Commands, matches: &ArgMatches) -> Result<ExitCode> {
             }?;
         }
         (Err(_), None) => {
-            call(Client::open(&home()?, Mode::OneCommand), commands.find(&path)?, leaf, json).await?
+            let verb = commands.find(&path)?;
+            match verb.standalone {
+                // Such a verb also works where no home can be named.
+                Some(run) => {
+                    output::print(&run(home().ok().as_ref(), (verb.parse)(leaf)?)?, verb.columns, json)?
+                }
+                None => call(Client::open(&home()?, Mode::OneCommand), verb, leaf, json).await?,
+            }
         }
     }
     Ok(ExitCode::SUCCESS)

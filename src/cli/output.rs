@@ -53,6 +53,7 @@ fn render(data: &Value, columns: &[&str]) -> String {
 fn render_field(value: &Value) -> String {
     match value {
         Value::Object(fields) if !fields.is_empty() => render(value, &[]),
+        Value::Array(items) if !items.is_empty() => render(value, &[]),
         _ => text(value),
     }
 }

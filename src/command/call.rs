@@ -6,6 +6,7 @@ use nacelle_actors::{Hub, Peer, store::effects};
 use nacelle_schema::{
     AgentId, Code, Result, Timestamp,
     entities::{Agent, CliScope},
+    message::RowKey,
     refuse,
     socket::Request,
     text::preview,
@@ -42,6 +43,7 @@ struct AgentCall {
     may_change: bool,
     /// Under this id the change takes effect once.
     effect: String,
+    answers: Option<RowKey>,
 }
 
 /// A row with the folder of the agent that it belongs to.
@@ -74,7 +76,7 @@ impl Call {
         let effect = format!("call {} {id}", peer.session);
         Ok(Self {
             app: app.clone(),
-            agent: Some(AgentCall { peer, scope, may_change, effect }),
+            agent: Some(AgentCall { peer, scope, may_change, effect, answers: request.answers }),
             events: None,
         })
     }
@@ -90,6 +92,11 @@ impl Call {
     /// Unset for the operator.
     pub fn peer(&self) -> Option<&Peer> {
         self.agent.as_ref().map(|agent| &agent.peer)
+    }
+
+    /// The row that the calling agent is answering.
+    pub(super) fn answers(&self) -> Option<RowKey> {
+        self.agent.as_ref()?.answers
     }
 
     /// The one agent that this caller can see, if it cannot see all.

@@ -1,16 +1,20 @@
 //! Commands, declared once. A [`Verb`] gives the command line its flags and help, the socket its
 //! checking of arguments, and a sandbox its permission.
 
+mod audience;
 mod call;
 
 use futures_util::{FutureExt, future::BoxFuture};
-use nacelle_actors::Peer;
+use nacelle_actors::{Peer, home::Home};
 use nacelle_schema::{Code, Result, entities::CliScope, refuse, socket::Request, text::preview};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-pub use self::call::{Call, Caller, Named, no_such};
+pub use self::{
+    audience::Audience,
+    call::{Call, Caller, Named, no_such},
+};
 use crate::{
     app::{App, Module},
     config::suggest_key,
@@ -38,6 +42,9 @@ pub enum Consent {
 
 type Handler = Box<dyn Fn(Call, Value) -> Result<BoxFuture<'static, Result<Value>>> + Send + Sync>;
 
+/// Given the home, which may not exist, and the arguments.
+type Standalone = fn(Option<&Home>, Value) -> Result<Value>;
+
 pub struct Verb {
     /// Its words, such as `groups config get`.
     pub path: &'static str,
@@ -50,6 +57,8 @@ pub struct Verb {
     pub offline_note: Option<&'static str>,
     /// The argument that is read from standard input, and so shows in no process list or history.
     pub piped: Option<&'static str>,
+    /// What the operator's command line runs in place of a call to a broker.
+    pub standalone: Option<Standalone>,
     pub flags: fn(clap::Command) -> clap::Command,
     pub parse: fn(&clap::ArgMatches) -> Result<Value>,
     reach: Reach,
@@ -86,6 +95,11 @@ impl Verb {
 
     pub fn piped(&mut self, argument: &'static str) -> &mut Self {
         self.piped = Some(argument);
+        self
+    }
+
+    pub fn standalone(&mut self, run: Standalone) -> &mut Self {
+        self.standalone = Some(run);
         self
     }
 
@@ -136,6 +150,7 @@ impl Commands {
             columns: &[],
             offline_note: None,
             piped: None,
+            standalone: None,
             flags: A::augment_args,
             parse: |matches| {
                 let args =

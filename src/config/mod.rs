@@ -47,6 +47,13 @@ pub struct Settings {
 #[serde(try_from = "String")]
 pub struct Zone(pub Tz);
 
+impl Zone {
+    /// UTC if it has none that is known.
+    pub fn of_this_machine() -> Self {
+        iana_time_zone::get_timezone().ok().and_then(|name| name.parse().ok()).unwrap_or_default()
+    }
+}
+
 impl std::str::FromStr for Zone {
     type Err = nacelle_schema::Error;
 

@@ -3,9 +3,11 @@
 pub mod agent_to_agent;
 pub mod approvals;
 pub mod audit;
+pub mod echoes;
 pub mod permissions;
 pub mod questions;
 pub mod secrets;
+pub mod tasks;
 pub mod usage;
 
 use crate::app::Module;
@@ -20,6 +22,8 @@ pub fn all() -> Vec<Module> {
         secrets::MODULE,
         usage::MODULE,
         audit::MODULE,
+        tasks::MODULE,
+        echoes::MODULE,
         // <<< modules
     ]
 }

@@ -1,12 +1,13 @@
 //! `ncl sessions`: conversations.
 
 use nacelle_actors::{
-    envelope::Load,
+    envelope::{Load, Target},
     store::{chats, incoming, outgoing, sessions},
 };
 use nacelle_schema::{
-    Result, SessionId, Timestamp,
+    ChatId, Result, SessionId, Timestamp,
     entities::{Session, SessionStatus, Wiring},
+    refuse,
 };
 use rusqlite::Connection;
 use serde::Serialize;
@@ -28,7 +29,8 @@ pub fn declare(commands: &mut Commands) {
     commands
         .verb("sessions history", "Show a session's latest messages, oldest first", history)
         .example(ID)
-        .columns(&["at", "direction", "sender", "status", "text"]);
+        .columns(&["at", "direction", "sender", "status", "text"])
+        .reach(Reach::Own);
     commands
         .verb(
             "sessions close",
@@ -92,14 +94,39 @@ struct Said {
     text: String,
 }
 
+/// `None` if the caller may read all of the session, else the one chat whose messages it may read there.
+async fn readable_chat(call: &Call, session: &Session) -> Result<Option<ChatId>> {
+    let Some(audience) = call.audience().await? else { return Ok(None) };
+    // A session that spans chats is read one chat at a time, even by itself.
+    let is_own = audience.session.id == session.id && (session.chat_id.is_some() || session.thread.is_some());
+    if is_own || audience.by_operator || audience.administers(call, session.agent_id.as_ref()) {
+        return Ok(None);
+    }
+    match audience.place {
+        Some(own) if session.chat_id.as_ref().is_none_or(|chat| *chat == own.chat) => Ok(Some(own.chat)),
+        _ => refuse!(
+            Forbidden,
+            "that session belongs to another chat, whose history is not for the people in this one: \
+             an admin can ask you for it in their direct chat"
+        ),
+    }
+}
+
 async fn history(call: Call, args: History) -> Result<Vec<Said>> {
     let Named { session, agent, .. } = named(&call, find(&call, &args.id).await?);
+    let only = readable_chat(&call, &session).await?;
     let limit = args.limit.unwrap_or(50).min(10_000);
     let rows = call
         .hub()
         .session(session.id)
         .read(move |db| Ok((incoming::newest(db, limit)?, outgoing::newest(db, limit)?)));
-    let (received, sent) = rows.await?;
+    let (mut received, mut sent) = rows.await?;
+    if let Some(chat) = only {
+        received.retain(|stored| stored.origin.own_chat().is_some_and(|place| place.chat == chat));
+        sent.retain(|delivery| {
+            matches!(&delivery.parcel.load, Load::Message { target: Target::Chat { place, .. }, .. } if place.chat == chat)
+        });
+    }
     let received = received.into_iter().rev().map(|stored| {
         let status = if stored.trigger {
             stored.outcome.map_or("pending", |outcome| outcome.as_str())

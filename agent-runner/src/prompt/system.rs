@@ -36,7 +36,7 @@ pub fn build(turn: &Turn, window: usize, troubles: &[String]) -> String {
         include_str!("guide.md")
     );
     if setup.cli_scope != CliScope::Disabled {
-        prompt += "\nThe ncl tool manages your settings, destinations and scheduled tasks, and reads other sessions.\n";
+        prompt += concat!("\n", include_str!("ncl.md"));
     }
     for (title, body) in sections.iter().filter(|(_, body)| !body.trim().is_empty()) {
         prompt += &format!("\n# {title}\n{}\n", body.trim());

@@ -230,3 +230,86 @@ CREATE TABLE questions (
     card TEXT NOT NULL,
     created_at INTEGER NOT NULL
 ) STRICT;
+
+-- Module: tasks
+
+CREATE TABLE tasks (
+    id TEXT PRIMARY KEY,
+    agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    maker TEXT NOT NULL,
+    prompt TEXT NOT NULL,
+    script TEXT,
+    schedule TEXT NOT NULL,
+    status TEXT NOT NULL,
+    -- NULL while its scheduled run is under way, and once it has ended.
+    next_run_at INTEGER,
+    -- When and in which zone the recurrence gave next_run_at. NULL if someone named that time.
+    plan TEXT,
+    created_at INTEGER NOT NULL,
+    ended_at INTEGER
+) STRICT;
+CREATE INDEX tasks_by_agent ON tasks (agent_id);
+
+CREATE TABLE task_runs (
+    id TEXT NOT NULL UNIQUE,
+    task_id TEXT NOT NULL REFERENCES tasks ON DELETE CASCADE,
+    due_at INTEGER NOT NULL,
+    started_at INTEGER NOT NULL,
+    finished_at INTEGER,
+    status TEXT NOT NULL,
+    late INTEGER NOT NULL,
+    manual INTEGER NOT NULL,
+    -- NULL until the run's row is stored there.
+    session_id TEXT
+) STRICT;
+CREATE INDEX task_runs_by_task ON task_runs (task_id);
+CREATE UNIQUE INDEX task_runs_never_overlap ON task_runs (task_id) WHERE status = 'running';
+
+CREATE TABLE task_log (
+    id TEXT NOT NULL UNIQUE,
+    task_id TEXT NOT NULL REFERENCES tasks ON DELETE CASCADE,
+    at INTEGER NOT NULL,
+    text TEXT NOT NULL
+) STRICT;
+CREATE INDEX task_log_by_task ON task_log (task_id);
+
+-- Whatever changes an agent's zone, or deletes the agent, its series are looked over at once.
+CREATE TRIGGER tasks_follow_zone AFTER UPDATE OF config ON agents
+WHEN old.config ->> 'timezone' IS NOT new.config ->> 'timezone'
+BEGIN INSERT INTO timers VALUES ('task_review', new.id, 0) ON CONFLICT DO NOTHING; END;
+CREATE TRIGGER tasks_follow_agent AFTER DELETE ON agents
+BEGIN INSERT INTO timers VALUES ('task_review', old.id, 0) ON CONFLICT DO NOTHING; END;
+
+-- Module: echoes
+
+CREATE TABLE echoes (
+    -- AUTOINCREMENT, so that no cursor is ahead of a new entry once old ones are pruned.
+    seq INTEGER PRIMARY KEY AUTOINCREMENT,
+    agent_id TEXT NOT NULL REFERENCES agents ON DELETE CASCADE,
+    chat_id TEXT NOT NULL REFERENCES chats ON DELETE CASCADE,
+    id TEXT NOT NULL,
+    -- The key of the session that has the message itself.
+    from_chat TEXT,
+    from_thread TEXT,
+    at INTEGER NOT NULL,
+    sender TEXT NOT NULL,
+    text TEXT NOT NULL
+) STRICT;
+CREATE INDEX echoes_by_log ON echoes (agent_id, chat_id);
+
+CREATE TABLE echo_cursors (
+    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    chat_id TEXT NOT NULL,
+    -- The nonce of the first row of the last turn that read, and the entries that it was given.
+    turn INTEGER NOT NULL,
+    after INTEGER NOT NULL,
+    up_to INTEGER NOT NULL,
+    PRIMARY KEY (session_id, chat_id)
+) STRICT, WITHOUT ROWID;
+
+CREATE TRIGGER echoes_go_with_session AFTER DELETE ON sessions
+BEGIN
+    DELETE FROM echoes WHERE agent_id = old.agent_id AND chat_id = old.chat_id
+        AND from_chat = old.chat_id AND from_thread IS old.thread;
+END;
