@@ -16,6 +16,7 @@ mod gateway;
 mod latency;
 mod report;
 mod scale;
+mod tasks;
 mod throughput;
 
 use self::tests::{harness, model, site};
@@ -46,5 +47,7 @@ async fn main() {
         scale::people,
         scale::sessions,
         scale::history,
+        tasks::start,
+        tasks::crowd,
     ];
 }

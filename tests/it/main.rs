@@ -23,5 +23,5 @@ mod sandboxes;
 mod scope;
 mod seats;
 mod site;
-mod web_access;
 mod tasks;
+mod web_access;

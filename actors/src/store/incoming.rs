@@ -76,6 +76,12 @@ pub fn newest(db: &Connection, limit: usize) -> Result<Vec<Stored>> {
     select(db, "ORDER BY seq DESC LIMIT ?", [limit])
 }
 
+/// Removes the settled rows that are not among the newest `kept`. Their ids can then be stored again.
+pub fn forget_settled(db: &Connection, kept: usize) -> Result<()> {
+    let sql = "DELETE FROM incoming WHERE seq <= (SELECT max(seq) FROM incoming) - ? AND outcome IS NOT NULL";
+    db.run(sql, [kept]).map(drop)
+}
+
 /// The oldest pending triggers after `seq`, leaving out every route that waits for a retry.
 pub(crate) fn candidates(db: &Connection, after: i64, now: Timestamp) -> Result<Vec<Candidate>> {
     let sql = "SELECT seq, route, alone, tries, octet_length(message) FROM incoming INDEXED BY incoming_pending

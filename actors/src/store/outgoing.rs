@@ -76,6 +76,13 @@ pub fn newest(db: &Connection, limit: usize) -> Result<Vec<Delivery>> {
     Delivery::select(db, "ORDER BY seq DESC LIMIT ?", [limit])
 }
 
+/// Removes the delivered rows that are not among the newest `kept`.
+pub fn forget_delivered(db: &Connection, kept: usize) -> Result<()> {
+    let sql =
+        "DELETE FROM outgoing WHERE seq <= (SELECT max(seq) FROM outgoing) - ? AND status = 'delivered'";
+    db.run(sql, [kept]).map(drop)
+}
+
 /// Pending and failed rows, oldest first.
 pub fn undelivered(db: &Connection) -> Result<Vec<Delivery>> {
     let clause = "WHERE seq IN (SELECT seq FROM outgoing WHERE status = 'pending'

@@ -39,8 +39,11 @@ pub fn path(home: &Home, series: &str) -> PathBuf {
 /// As one line, so that no text can pose as another entry. False if the log had this id.
 pub fn add(db: &Connection, series: &Series, id: String, text: &str, now: Timestamp) -> Result<bool> {
     let text = preview(text.trim(), MAX_CHARS).split_whitespace().collect::<Vec<_>>().join(" ");
-    timers::set(db, FILE_TIMER, &series.id, now)?;
-    store::add_line(db, &Line { id, task_id: series.id.clone(), at: now, text })
+    let new = store::add_line(db, &Line { id, task_id: series.id.clone(), at: now, text })?;
+    if new {
+        timers::set(db, FILE_TIMER, &series.id, now)?;
+    }
+    Ok(new)
 }
 
 /// A line that the owners are also told of, once per `subject`.

@@ -9,8 +9,8 @@ use nacelle_actors::{
     registry::Action,
     store::{
         chats,
-        incoming::{self, NewRow},
-        sessions,
+        incoming::{self, NewRow, Stored},
+        outgoing, sessions,
     },
 };
 use nacelle_schema::{
@@ -119,26 +119,40 @@ async fn hand_over(app: &App, series: &Series, run: &Run) -> Result<SessionId> {
         ..Message::default()
     };
     let origin = Origin { on_behalf_of: place, ..Asker::Task { series: id }.into() };
+    let (row, now) = (NewRow { id: run.id.clone(), trigger: true, origin, message }, app.hub.clock.now());
+    let store = move |db: &Connection| {
+        incoming::insert(db, &row, now)?;
+        // A series that runs every minute for years must not fill the disk.
+        incoming::forget_settled(db, 2 * store::KEPT_RUNS)?;
+        outgoing::forget_delivered(db, 10 * store::KEPT_RUNS)
+    };
     let session = app.hub.session(series.session_key()).wake().await?.id.clone();
-    app.hub
-        .session(session.clone())
-        .store(NewRow { id: run.id.clone(), trigger: true, origin, message })
-        .await?;
-    Ok(session)
+    app.hub.session(session.clone()).write(store).await.map(|()| session)
 }
 
 /// A row that has gone is not stored again, since the run may have done part of its work.
 async fn look_for(app: &App, series: &Series, run: &Run, session: &SessionId) -> Result<RunStatus> {
     let row = run.id.clone();
-    match app.hub.session(session.clone()).read(move |db| incoming::by_id(db, &row)).await {
-        Ok(Some(stored)) => return Ok(stored.outcome.map_or(RunStatus::Running, Into::into)),
-        Err(error) if error.code != Code::NotFound => return Err(error),
-        Ok(None) | Err(_) => {}
-    }
+    let stored = match app.hub.session(session.clone()).read(move |db| incoming::by_id(db, &row)).await {
+        Err(error) if error.code == Code::NotFound => None,
+        stored => stored?,
+    };
     let (series, id, now) = (series.clone(), run.id.clone(), app.hub.clock.now());
-    let text = "The run was lost with its session, which was deleted or damaged.";
-    app.hub.central.write_lazily(move |db| log::add(db, &series, id, text, now)).await?;
-    Ok(RunStatus::Failed)
+    match stored {
+        Some(Stored { outcome: Some(outcome), .. }) => Ok(outcome.into()),
+        Some(Stored { told: false, .. }) => Ok(RunStatus::Running),
+        // The session's word that its sandbox cannot start went to the log, where nobody is looking.
+        Some(_) => {
+            let text = "A run is held up, since its sandbox could not start: `ncl status` says why.";
+            let alert = move |db: &Connection| log::alert(db, &series, &format!("{id} held up"), text, now);
+            app.hub.central.write_lazily(alert).await.map(|()| RunStatus::Running)
+        }
+        None => {
+            let text = "The run was lost with its session, which was deleted or damaged.";
+            let note = move |db: &Connection| log::add(db, &series, id, text, now);
+            app.hub.central.write_lazily(note).await.map(|_| RunStatus::Failed)
+        }
+    }
 }
 
 /// Ends a run whose row is stored, whether it waits for a sandbox or has one.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{OWNER, SLEEP, at, broker_at, id, time};
-use crate::harness::{Broker, texts, until};
+use crate::harness::{Broker, stand_in::echo, texts, until};
 
 #[tokio::test]
 async fn after_a_run_fails_for_good_the_owner_is_told_and_the_next_day_runs() {
@@ -102,6 +102,23 @@ async fn a_series_outlives_its_session_being_deleted_in_a_run() {
     broker.heard(OWNER, "lost with its session").await;
     broker.skip_to_next(&task).await;
     assert_eq!(broker.ran(&task, 2).await["last_run"], "completed");
+}
+
+#[tokio::test]
+async fn a_run_waits_for_a_sandbox_and_the_owner_hears_of_it() {
+    let (broker, mut starts) = Broker::with_stand_in("").await;
+    broker.add_owner().await;
+    let task = broker.schedule(json!({ "prompt": "p", "process_after": "now" })).await;
+    for _ in 0..3 {
+        starts.refuse().await;
+    }
+    broker.task_where(&task, "the word in its log", |task| task["log"][0].is_string()).await;
+    broker.clock.set(broker.clock.now() + Duration::from_secs(61));
+    broker.heard(OWNER, "`ncl status` says why").await;
+    let (mut runner, turn) = starts.turn().await;
+    runner.commit(echo(&turn.rows[0])).await;
+    assert_eq!(broker.ran(&task, 1).await["last_run"], "completed");
+    assert_eq!(broker.messages(OWNER).await.len(), 1);
 }
 
 async fn made_in_team(broker: &Broker) -> (String, Value) {

@@ -39,12 +39,16 @@ async fn broker_at(now: &str) -> Broker {
     let mut broker = Broker::new("runtime.retry_delay = '1ms'").await;
     broker.clock.set(at(now));
     broker.embed(|_| {}).await;
-    broker.direct_chat_of(OWNER, "main").await;
-    broker.call("roles grant", json!({ "user": format!("http:{OWNER}"), "role": "owner" })).await;
+    broker.add_owner().await;
     broker
 }
 
 impl Broker {
+    async fn add_owner(&self) {
+        self.direct_chat_of(OWNER, "main").await;
+        self.call("roles grant", json!({ "user": format!("http:{OWNER}"), "role": "owner" })).await;
+    }
+
     /// A direct chat that is named after its person and wired to `agent`.
     pub async fn direct_chat_of(&self, person: &str, agent: &str) {
         let chat =

@@ -8,7 +8,7 @@ use chrono_tz::Tz;
 use nacelle_schema::Timestamp;
 use serde_json::json;
 
-use super::{at, broker_at, time};
+use super::{broker_at, time};
 use crate::harness::{Broker, eventually};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -138,7 +138,12 @@ async fn a_year_of_restarts_and_failures_runs_each_occurrence_as_promised() {
         let kept = broker.task(&series.id).await["runs"].as_array().unwrap().len();
         assert_eq!(kept, series.recorded.min(100), "{}", series.name);
     }
-    assert!(broker.clock.now() > at("2027-12-30 00:00"));
+    let mut rows = Vec::new();
+    for session in broker.task_sessions().await {
+        let history = broker.call("sessions history", json!({ "id": session["id"], "limit": 1000 })).await;
+        rows.push(history.as_array().unwrap().len());
+    }
+    assert_eq!(rows.into_iter().max(), Some(200), "a session keeps only its newest runs");
 }
 
 async fn restart_at(broker: &mut Broker, now: Timestamp) {
