@@ -4,10 +4,11 @@ use std::{fmt::Write, path::Path};
 
 use nacelle_schema::{
     Result,
+    entities::CliScope,
     message::{Body, Content, To},
     socket::Request,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use uuid::Uuid;
 use walkdir::WalkDir;
 
@@ -34,12 +35,22 @@ pub async fn cost(turn: &Turn) -> Result<Ending> {
     let request = Request {
         id: Uuid::new_v4().to_string().into(),
         command: "usage".into(),
-        args: json!({}),
+        args: json!({"days": 1}),
         answers: None,
     };
     // The agent's scope may not allow the call, and the conversation's own counts still stand.
-    if let Ok(usage) = turn.runner.link.call(&request).await {
-        text += &format!("\n\n```json\n{usage:#}\n```");
+    if let Ok(Value::Array(rows)) = turn.runner.link.call(&request).await {
+        let sum = |name: &str| rows.iter().filter_map(|row| row[name].as_u64()).sum::<u64>();
+        let (input, cached) = (sum("input_tokens") + sum("cache_write_tokens"), sum("cache_read_tokens"));
+        let whose = if turn.setup.cli_scope == CliScope::Global {
+            "All agents have"
+        } else {
+            "In all its chats, this agent has"
+        };
+        text += &format!(
+            "\n{whose} used {input} input, {cached} cached and {} output tokens today.",
+            sum("output_tokens")
+        );
     }
     Ok(Ending::reply(text))
 }

@@ -12,6 +12,7 @@ mod channels;
 mod commands;
 mod delivery;
 mod echoes;
+mod agent;
 mod first_run;
 mod http_channel;
 mod link;

@@ -234,7 +234,9 @@ async fn rows_offered_singly_after_a_crash_are_seen_once_and_an_abandoned_one_ne
         ["CONTEXT", "ECHO", "FIRST", "POISON", "THIRD"].map(|word| prompt.matches(word).count())
     };
     life.send(&turn(&[(2, "FIRST"), (3, "POISON"), (4, "THIRD")]));
-    assert_eq!(counts(&life.prompt().await), [1, 1, 1, 1, 1]);
+    let prompt = life.prompt().await;
+    assert_eq!(counts(&prompt), [1, 1, 1, 1, 1]);
+    assert!(prompt.contains(r"ECHO</said>\n</cross-session-context>\n<context><message"), "{prompt}");
     drop(life);
 
     let (mut life, _) = Life::start(dir.path(), Provider::Native).await;

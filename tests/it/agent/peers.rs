@@ -134,13 +134,13 @@ async fn a_real_acp_agent_uses_the_tools_and_resumes() {
     "#;
     broker.ncl("groups config update main --egress none").await;
     put(&broker, ".vibe/config.toml", settings);
-    model.respond_with(|seen| match seen.tools.iter().find(|name| name.ends_with("send_message")) {
-        Some(name) if seen.all("call").is_empty() => Answer::call(name, json!({"text": "working"})),
-        _ => Answer::text("finished"),
-    });
-    assert_eq!(turn(&broker, "FIRST").await.1, ["working", "finished"], "{:?}", last_step(&model).tools);
+    // It offers a model the tools of MCP servers as functions in a script.
+    let code = "async function main() { return tools.mcp_nacelle.send_message({ text: 'working' }) }";
+    in_order(&model, [Answer::call("run_typescript", json!({"code": code})), Answer::text("finished")]);
+    assert_eq!(turn(&broker, "FIRST").await.1, ["working", "finished"]);
+    assert_eq!(broker.text("audit list").await.matches("send_message").count(), 1);
     assert!(last_step(&model).said().contains("Answer in verse."));
     restart_sandbox(&broker).await;
-    assert_eq!(turn(&broker, "SECOND").await.1, ["finished"]);
+    assert_eq!(turn(&broker, "SECOND").await.1, ["ok"]);
     assert_eq!(last_step(&model).all("call").len(), 1, "its own transcript has the call");
 }

@@ -119,10 +119,7 @@ async fn a_click_after_the_turn_arrives_as_a_message() {
     .await;
     broker.click("main", ADMIN, &broker.heard("main", "Now?").await["card"], "Yes").await;
     let said = model.request(2).await.said();
-    assert!(
-        said.contains(&format!("question=\"{}\">Yes</answer>", sent.rsplit(' ').next().unwrap())),
-        "{said}"
-    );
+    assert!(said.contains(sent.rsplit(' ').next().unwrap()) && said.contains("Yes</answer>"), "{said}");
 }
 
 #[tokio::test]

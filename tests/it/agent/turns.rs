@@ -48,22 +48,6 @@ async fn the_prompt_frames_each_message_and_text_cannot_forge_a_frame() {
 }
 
 #[tokio::test]
-async fn another_thread_of_the_chat_is_shown_apart() {
-    let (broker, model) = start().await;
-    broker.chat("team", "public", "main", "--session-mode per-thread --threads true").await;
-    for (thread, text) in [("a", "FIRST"), ("b", "SECOND")] {
-        broker
-            .exchange(
-                json!({"chat": "team", "sender": "ann", "text": text, "mention": true, "thread": thread}),
-            )
-            .await;
-    }
-    let said = model.last().said();
-    let (echoes, rest) = said.split_once("</cross-session-context>").expect(&said);
-    assert!(echoes.contains("FIRST") && !echoes.contains("SECOND") && rest.contains("SECOND"), "{said}");
-}
-
-#[tokio::test]
 async fn internal_text_is_neither_sent_nor_streamed_and_an_agent_can_stay_silent() {
     let (broker, model) = start().await;
     model.script([Answer::text("<internal>SECRET</internal>"), Answer::text("")]);
@@ -156,7 +140,8 @@ async fn the_admin_commands_call_no_model_and_clear_forgets() {
     assert!(broker.ask("/files").await.contains("notes/\n  plan.txt (5 bytes)"));
     assert!(broker.ask("/context").await.contains("The window of default is 128000"));
     let cost = broker.ask("/cost").await;
-    assert!(cost.contains(&format!("{} input, 0 cached and 7 output", model.last().tokens)), "{cost}");
+    let counts = format!("{} input, 0 cached and 7 output", model.last().tokens);
+    assert_eq!(cost.matches(&counts).count(), 2, "the runner and the gateway agree: {cost}");
     assert!(broker.ask("/clear").await.contains("forgotten"));
     assert_eq!(model.requests().len(), 1);
     assert!(

@@ -179,8 +179,9 @@ impl Seen {
             }
             require(unanswered.is_empty(), "a tool_use has no tool_result")?;
             require(
-                called.is_empty() || content[0]["type"] == "thinking",
-                "thinking must come back with its tool_use",
+                called.iter().all(|id| !id.starts_with(&super::render::call_prefix(body)))
+                    || content[0]["type"] == "thinking",
+                "a model's own thinking must come back with its tool_use",
             )?;
             unanswered = called;
         }

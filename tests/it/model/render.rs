@@ -9,7 +9,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, stream};
-use nacelle_schema::{ids::random_id, link::Api};
+use nacelle_schema::{ids::random_id, link::Api, text::slug};
 use serde_json::{Value, json};
 
 use super::{Answer, Seen};
@@ -19,6 +19,11 @@ pub const SIGNATURE: &str = "signed";
 const OUTPUT_TOKENS: u64 = 7;
 
 type Calls = [(String, String)];
+
+/// Starts the id of each Anthropic call, so that a later request shows which model made it.
+pub fn call_prefix(request: &Value) -> String {
+    format!("toolu_{}", slug(request["model"].as_str().unwrap(), "model"))
+}
 
 pub fn answer(seen: &Seen, answer: Answer) -> Response {
     let events = |text: &str, calls: &Calls| match seen.api {
@@ -100,7 +105,7 @@ fn anthropic_events(seen: &Seen, text: &str, calls: &Calls) -> Vec<String> {
         blocks.push((json!({"type": "text", "text": ""}), deltas("text_delta", "text", text)));
     }
     for (name, arguments) in calls {
-        let block = json!({"type": "tool_use", "id": random_id("toolu", 12), "name": name, "input": {}});
+        let block = json!({"type": "tool_use", "id": random_id(&call_prefix(&seen.body), 12), "name": name, "input": {}});
         blocks.push((block, deltas("input_json_delta", "partial_json", arguments)));
     }
     let mut message = whole(seen, "", &[]);

@@ -77,22 +77,16 @@ impl Agent for Acp {
         let (mut reply, mut narration) = (String::new(), turn.narrate(public));
         self.begin("session/prompt", json!({"sessionId": self.session, "prompt": prompt})).await?;
         let on_update = |update: &Value| {
-            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
             match update["sessionUpdate"].as_str() {
                 Some("agent_message_chunk") if reply.len() <= MAX_TEXT => {
-                    let more = text(&update["content"]["text"]);
-                    narration.push(&more);
-                    reply += &more;
+                    let more = update["content"]["text"].as_str().unwrap_or_default();
+                    narration.push(more);
+                    reply += more;
                 }
                 // As with a model, only the text after the last tool is the reply.
                 Some("tool_call") => {
                     (reply, narration) = (String::new(), turn.narrate(public));
-                    tools::announce(
-                        &turn.runner,
-                        update["kind"].as_str().unwrap_or("other"),
-                        &text(&update["title"]),
-                        TOOL_TIME,
-                    );
+                    announce(turn, update);
                 }
                 _ => {}
             }
@@ -192,6 +186,15 @@ impl Acp {
                 (None, _) => {}
             }
         }
+    }
+}
+
+/// The runner's own tools announce themselves. An agent titles them `<server>.<tool>` or the like.
+fn announce(turn: &Turn, call: &Value) {
+    let (kind, title) =
+        (call["kind"].as_str().unwrap_or("other"), call["title"].as_str().unwrap_or_default());
+    if kind != "other" || !title.contains(tool_server::NAME) {
+        tools::announce(&turn.runner, kind, title, TOOL_TIME);
     }
 }
 

@@ -131,10 +131,9 @@ fn command(turn: &Turn, launch: &Launch, system: &str) -> Result<Command> {
         .args(["--print", "--verbose", "--include-partial-messages", "--strict-mcp-config"])
         .args(["--input-format=stream-json", "--output-format=stream-json"])
         // The sandbox is what confines it, and nobody is at its terminal.
-        .args([
-            "--dangerously-skip-permissions",
-            "--disallowed-tools=AskUserQuestion,EnterPlanMode,ExitPlanMode",
-        ])
+        .arg("--dangerously-skip-permissions")
+        // WebSearch would run at the model's server, outside the egress policy, so the gateway refuses it.
+        .arg("--disallowed-tools=AskUserQuestion,EnterPlanMode,ExitPlanMode,WebSearch")
         .args([format!("--model={}", model.model), format!("--max-turns={}", setup.max_steps)])
         .args([
             format!("--mcp-config={servers}"),
