@@ -2,7 +2,6 @@
 
 #[allow(dead_code)]
 mod harness;
-#[allow(dead_code)]
 mod model;
 
 mod agent_to_agent;
@@ -13,6 +12,9 @@ mod commands;
 mod delivery;
 mod echoes;
 mod agent;
+mod agent;
+#[allow(dead_code, unused_imports, unused_macros)]
+mod channels;
 mod first_run;
 mod http_channel;
 mod link;

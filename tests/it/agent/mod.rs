@@ -117,10 +117,10 @@ async fn restart_sandbox(broker: &Broker) {
     .await;
 }
 
-/// Whether some process in the broker's sandboxes has this in its command line.
+/// Whether some process in the broker's sandboxes has a command line that starts so.
 fn is_running(broker: &Broker, part: &str) -> bool {
     let lines = crate::harness::descendants(broker.pid())
         .into_iter()
         .filter_map(|pid| fs::read(format!("/proc/{pid}/cmdline")).ok());
-    lines.map(|line| String::from_utf8_lossy(&line).replace('\0', " ")).any(|line| line.contains(part))
+    lines.map(|line| String::from_utf8_lossy(&line).replace('\0', " ")).any(|line| line.starts_with(part))
 }
