@@ -4,6 +4,7 @@
 mod harness;
 mod model;
 
+mod agent;
 mod agent_to_agent;
 mod approvals;
 #[allow(dead_code, unused_imports, unused_macros)]

@@ -30,9 +30,9 @@ pub struct WebFetch {
 impl Tool for WebFetch {
     const NAME: &'static str = "web_fetch";
 
-    /// A query can hold a token.
+    /// Without the query and the password, which can be credentials.
     fn summary(&self) -> String {
-        self.url.split(['?', '#']).next().unwrap_or_default().to_owned()
+        Url::parse(&self.url).map(|url| url.origin().ascii_serialization() + url.path()).unwrap_or_default()
     }
 
     async fn run(self, call: &Invocation<'_>) -> Result<Output> {

@@ -4,7 +4,10 @@ use nacelle_schema::link::Api;
 use serde_json::json;
 
 use super::{put, restart_sandbox, start, start_with, use_tool};
-use crate::model::{Answer, BOTH_APIS, Seen};
+use crate::{
+    harness::{ADMIN, eventually},
+    model::{Answer, BOTH_APIS, Seen},
+};
 
 fn is_summary(seen: &Seen) -> bool {
     seen.tools.is_empty()
@@ -29,12 +32,16 @@ async fn two_hundred_turns_and_a_huge_result_fit_a_window_of_8000_tokens() {
         let (broker, model) = start_with(api, "context_window = 8000").await;
         model.set_window(8000 - 2000);
         model.respond_with(busy_agent());
+        let mut cursor = 0;
         for number in 0..200 {
             if number == 100 {
                 model.script([Answer::shell("head -c 5000000 /dev/zero | tr '\\0' x")]);
             }
             let question = format!("question {number}.");
-            assert!(broker.ask(&question).await.starts_with("answer"), "{question}");
+            broker.say("main", ADMIN, &question).await;
+            let reply = eventually(&question, async || broker.page("main", cursor, 5).await.pop()).await;
+            cursor = reply["cursor"].as_u64().unwrap();
+            assert!(reply["text"].as_str().unwrap().starts_with("answer"), "{reply}");
             assert!(model.last().said().contains(&question), "{question}");
         }
         assert!(model.last().said().contains("SUMMARY") && !model.last().said().contains("question 1."));

@@ -100,10 +100,10 @@ async fn run_steps(asking: &mut Asking<'_>) -> Result<(Item, Ending)> {
                 if matches!(why.cause, Cause::Rejected | Cause::Overflow) {
                     withdraw(asking)?;
                 }
-                let remedy = if why.cause == Cause::Overflow {
-                    ". Set its `context_window` to the real size."
-                } else {
-                    ""
+                let remedy = match why.cause {
+                    Cause::Overflow => "\nSet its `context_window` to the real size.",
+                    Cause::Rejected => "\nIf every message fails so, an admin can send /clear.",
+                    Cause::Transient(_) | Cause::Denied => "",
                 };
                 return Ok(failure(&format!(
                     "the model {} failed: {}{remedy}",
