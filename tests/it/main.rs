@@ -29,3 +29,5 @@ mod seats;
 mod site;
 mod tasks;
 mod web_access;
+mod reference;
+mod terminal;

@@ -1,6 +1,11 @@
 //! The cap on sandboxes, idle stops and eviction.
 
-use crate::harness::{ADMIN, Broker, until};
+use std::time::Duration;
+
+use nacelle_schema::link::FromRunner;
+use serde_json::json;
+
+use crate::harness::{ADMIN, Broker, stand_in::echo, until};
 
 #[tokio::test]
 async fn an_idle_session_gives_up_its_sandbox_its_actors_and_its_files() {
@@ -25,13 +30,13 @@ async fn the_cap_holds_and_an_agent_with_no_sandbox_goes_first() {
     let seats = async |running: u64, queued: u64| {
         let is_so = async || {
             broker.status().await["sandboxes"]
-                == serde_json::json!({ "running": running, "queued": queued, "max": 2 })
+                == json!({ "running": running, "queued": queued, "max": 2 })
         };
         until("the seats", is_so).await;
     };
     for thread in 0..4 {
         let text = format!("!until [ -e go{thread} ]; do sleep 0.02; done; echo {thread}");
-        broker.post(serde_json::json!({ "chat": "busy", "sender": ADMIN, "thread": thread.to_string(), "text": text })).await;
+        broker.post(json!({ "chat": "busy", "sender": ADMIN, "thread": thread.to_string(), "text": text })).await;
         seats((thread + 1).min(2), thread.saturating_sub(1)).await;
     }
     broker.say("other", "ann", "me too").await;
@@ -52,4 +57,26 @@ async fn a_restart_replaces_the_sandbox() {
     assert_eq!(broker.ncl("groups restart main").await["restarted"], 1);
     until("it has gone", async || broker.runners().is_empty()).await;
     assert_eq!(broker.ask("!test -e /tmp/old || echo new").await.trim(), "new");
+}
+
+#[tokio::test]
+async fn sessions_past_the_queues_bound_wait_on_disk_and_are_answered() {
+    let (broker, mut starts) = Broker::with_stand_in("[runtime]\nmax_sandboxes = 1\nmax_queued = 1").await;
+    broker.chat("busy", "public", "main", "--engage-pattern . --session-mode per-thread").await;
+    let say = async |thread: u32| broker.post(json!({ "chat": "busy", "sender": "ann", "thread": thread.to_string(), "text": "hi" })).await;
+    say(0).await;
+    let (mut runner, mut turn) = starts.turn().await;
+    for thread in 1..5 {
+        say(thread).await;
+    }
+    until("three are closed", async || broker.actors("session", "live").await == 2).await;
+    for answered in 1..=5 {
+        runner.commit(echo(&turn.rows[0])).await;
+        runner.send(FromRunner::Ready);
+        broker.wait_for("busy", answered).await;
+        broker.clock.set(broker.clock.now() + Duration::from_secs(60));
+        if answered < 5 {
+            (runner, turn) = starts.turn().await;
+        }
+    }
 }
