@@ -32,6 +32,8 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct Tuning {
     pub max_sandboxes: usize,
+    /// How many sessions wait open for a sandbox.
+    pub max_queued: usize,
     pub idle_timeout: Duration,
     pub heartbeat_timeout: Duration,
     pub progress_timeout: Duration,

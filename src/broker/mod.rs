@@ -118,6 +118,7 @@ fn tuning(settings: &Settings) -> Tuning {
     let runtime = &settings.runtime;
     Tuning {
         max_sandboxes: runtime.max_sandboxes.get(),
+        max_queued: runtime.max_queued.get(),
         idle_timeout: runtime.idle_timeout,
         heartbeat_timeout: runtime.heartbeat_timeout,
         progress_timeout: runtime.progress_timeout,

@@ -87,6 +87,8 @@ keyword! {
 pub struct RuntimeSettings {
     pub kind: RuntimeKind,
     pub max_sandboxes: NonZero<usize>,
+    /// How many sessions wait open for a sandbox. More wait on disk, which costs no memory.
+    pub max_queued: NonZero<usize>,
     pub memory_mb: NonZero<u32>,
     pub max_processes: NonZero<u32>,
     /// Unset: `$DOCKER_HOST`, else the usual socket.
@@ -107,6 +109,7 @@ impl Default for RuntimeSettings {
         Self {
             kind: RuntimeKind::Builtin,
             max_sandboxes: const { NonZero::new(32).unwrap() },
+            max_queued: const { NonZero::new(1000).unwrap() },
             memory_mb: const { NonZero::new(2048).unwrap() },
             max_processes: const { NonZero::new(512).unwrap() },
             docker_host: None,

@@ -29,14 +29,15 @@ async fn the_cap_holds_and_an_agent_with_no_sandbox_goes_first() {
     broker.chat("busy", "public", "main", "--engage-pattern . --session-mode per-thread").await;
     let seats = async |running: u64, queued: u64| {
         let is_so = async || {
-            broker.status().await["sandboxes"]
-                == json!({ "running": running, "queued": queued, "max": 2 })
+            broker.status().await["sandboxes"] == json!({ "running": running, "queued": queued, "max": 2 })
         };
         until("the seats", is_so).await;
     };
     for thread in 0..4 {
         let text = format!("!until [ -e go{thread} ]; do sleep 0.02; done; echo {thread}");
-        broker.post(json!({ "chat": "busy", "sender": ADMIN, "thread": thread.to_string(), "text": text })).await;
+        broker
+            .post(json!({ "chat": "busy", "sender": ADMIN, "thread": thread.to_string(), "text": text }))
+            .await;
         seats((thread + 1).min(2), thread.saturating_sub(1)).await;
     }
     broker.say("other", "ann", "me too").await;
@@ -63,11 +64,16 @@ async fn a_restart_replaces_the_sandbox() {
 async fn sessions_past_the_queues_bound_wait_on_disk_and_are_answered() {
     let (broker, mut starts) = Broker::with_stand_in("[runtime]\nmax_sandboxes = 1\nmax_queued = 1").await;
     broker.chat("busy", "public", "main", "--engage-pattern . --session-mode per-thread").await;
-    let say = async |thread: u32| broker.post(json!({ "chat": "busy", "sender": "ann", "thread": thread.to_string(), "text": "hi" })).await;
+    let say = async |thread: u32| {
+        broker
+            .post(json!({ "chat": "busy", "sender": "ann", "thread": thread.to_string(), "text": "hi" }))
+            .await
+    };
     say(0).await;
     let (mut runner, mut turn) = starts.turn().await;
     for thread in 1..5 {
         say(thread).await;
+        until("one is queued", async || broker.status().await["sandboxes"]["queued"] == 1).await;
     }
     until("three are closed", async || broker.actors("session", "live").await == 2).await;
     for answered in 1..=5 {

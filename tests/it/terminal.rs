@@ -22,7 +22,12 @@ impl Terminal {
     }
 
     fn tmux(&self, args: &[&str]) -> String {
-        let output = Command::new("tmux").args(["-u", "-f", "/dev/null", "-S"]).arg(&self.0).args(args).output().unwrap();
+        let output = Command::new("tmux")
+            .args(["-u", "-f", "/dev/null", "-S"])
+            .arg(&self.0)
+            .args(args)
+            .output()
+            .unwrap();
         String::from_utf8(output.stdout).unwrap()
     }
 
@@ -65,11 +70,17 @@ async fn a_conversation_shows_activity_renders_markdown_and_can_be_stopped() {
     ]);
     let terminal = Terminal::open(&broker).await;
     terminal.keys(&["hllo", "Left", "Left", "Left", "e", "Enter"]);
-    assert!(terminal.shows("shell: until").await.contains("Let me look."), "text streams before the turn ends");
+    assert!(
+        terminal.shows("shell: until").await.contains("Let me look."),
+        "text streams before the turn ends"
+    );
     std::fs::write(broker.workspace("main").join("go"), "").unwrap();
     terminal.shows("It is done.").await;
     terminal.prompt().await;
-    assert!(!terminal.screen().contains("shell: until") && terminal.tmux(&["capture-pane", "-p", "-e"]).contains("\u{1b}[1mdone"));
+    assert!(
+        !terminal.screen().contains("shell: until")
+            && terminal.tmux(&["capture-pane", "-p", "-e"]).contains("\u{1b}[1mdone")
+    );
     assert!(!terminal.tmux(&["display-message", "-p", "#{pane_title}"]).contains("pwned"));
 
     terminal.keys(&["Up", "Enter"]);

@@ -9,20 +9,21 @@ mod agenda;
 mod cell;
 mod handle;
 mod ledger;
+mod turns;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use actix::{
     Actor, ActorContext, ActorFutureExt, AsyncContext, Context, Handler, SpawnHandle, WrapFuture, fut,
 };
-use nacelle_schema::{Code, Error, Result, Timestamp, UserId, db::Durability, entities, message::Outcome};
-use rusqlite::Connection;
+use nacelle_schema::{Code, Error, Timestamp, entities};
 use tokio::{sync::oneshot, time::Instant};
 
 pub use self::handle::{Address, Awaited, Ending, SessionHandle, Stop};
 use self::{
-    agenda::{Agenda, Offer, Survey, Wanted, Work},
+    agenda::{Agenda, Survey, Work},
     cell::Inbound,
+    turns::{Hold, Runner},
 };
 pub(crate) use self::{
     cell::start,
@@ -31,11 +32,9 @@ pub(crate) use self::{
 };
 use crate::{
     Duty, Hub,
-    adapter::Presence,
     container::{self, Exit},
     drainer,
     envelope::Place,
-    policy::retry::backoff,
     router,
     store::batch::{Batch, Job},
     supervise::{Letter, Postbox, Reply, blocking},
@@ -43,8 +42,6 @@ use crate::{
 
 /// A session with no sandbox and nothing due stays open this long, in case more mail follows.
 const LINGER: Duration = Duration::from_secs(2);
-/// One failed start can be chance, so the sender hears of the third.
-const STARTS_BEFORE_NOTICE: u32 = 3;
 
 pub(crate) enum Mail {
     Routed(Request),
@@ -54,19 +51,6 @@ pub(crate) enum Mail {
     Exited(Exit),
     LaneReturned(String),
     Look,
-}
-
-enum Runner {
-    Away,
-    /// Asked for, or still handing over.
-    Coming,
-    Ready,
-    Busy(Box<Busy>),
-}
-
-struct Busy {
-    offer: Offer,
-    interrupted: bool,
 }
 
 pub(crate) struct Session {
@@ -107,94 +91,12 @@ impl Session {
         }
     }
 
-    /// `by` is unset for an admin.
-    fn interrupt(&mut self, by: Option<UserId>) -> Stop {
-        let Runner::Busy(busy) = &mut self.runner else { return Stop::NothingRunning };
-        if by.is_some_and(|user| busy.offer.starter != user.as_str()) {
-            return Stop::Denied;
-        }
-        if !std::mem::replace(&mut busy.interrupted, true) {
-            self.container.tell(container::Mail::Interrupt);
-        }
-        Stop::Stopped
-    }
-
-    /// A write whose loss only means that it is done again, since the next survey finds the same rows.
-    fn write(&mut self, work: impl FnOnce(&Connection, Timestamp) -> Result<()> + Send + 'static) {
-        let (now, id) = (self.hub.clock.now(), self.record.id.clone());
-        let log = move |result: Result<()>| {
-            result.unwrap_or_else(|error| tracing::error!(session = %id, "{error}"))
-        };
-        self.batch.push(Job::new(Durability::PowerLoss, move |db| work(db, now), log));
-    }
-
-    fn change(&mut self, runner: Runner) -> Runner {
-        self.epoch += 1;
-        std::mem::replace(&mut self.runner, runner)
-    }
-
-    fn ready(&mut self) {
-        if self.setbacks.take().is_some() {
-            self.hub.resolved(self.start_problem());
-        }
-        if let Runner::Busy(busy) = self.change(Runner::Ready) {
-            // Rows that joined were the runner's to leave.
-            let Busy { offer, interrupted } = *busy;
-            self.end_turn(&offer.rows, interrupted, "the runner left it unanswered".into());
-            if let Some(up_to) = offer.context_up_to {
-                self.write(move |db, _| crate::store::incoming::consume_context(db, up_to));
-            }
-        }
-    }
-
-    fn exited(&mut self, exit: Exit) {
-        match (self.change(Runner::Away), exit) {
-            (Runner::Busy(busy), Exit::Crashed(why)) => {
-                let rows = [busy.offer.rows, busy.offer.joined].concat();
-                self.end_turn(&rows, busy.interrupted, why);
-            }
-            (Runner::Busy(busy), _) if busy.interrupted => {
-                self.end_turn(&busy.offer.rows, true, String::new())
-            }
-            (_, Exit::NotStarted(error)) => self.setback(error),
-            _ => {}
-        }
-    }
-
-    /// Deals with those of the rows that the runner did not settle.
-    fn end_turn(&mut self, rows: &[i64], interrupted: bool, why: String) {
-        let (rows, unit) = (rows.to_vec(), self.hub.tuning.retry_delay);
-        match interrupted {
-            true => self.write(move |db, now| ledger::settle_rest(db, &rows, Outcome::Stopped, now)),
-            false => self.write(move |db, now| ledger::charge(db, &rows, &why, unit, now)),
-        }
-    }
-
-    fn setback(&mut self, error: Error) {
-        let failures = self.setbacks.map_or(1, |(failures, _)| failures + 1);
-        self.setbacks = Some((failures, self.hub.clock.now()));
-        self.hub.problem(self.start_problem(), error);
-        if failures >= STARTS_BEFORE_NOTICE {
-            self.write(ledger::tell_of_delay);
-        }
-    }
-
-    fn start_problem(&self) -> String {
-        let agent = self.record.agent_id.as_ref().and_then(|id| self.hub.directory.folder(id));
-        format!("a sandbox for {} cannot start", agent.as_deref().unwrap_or("an agent"))
-    }
-
     fn flush(&mut self, ctx: &mut Context<Self>) {
         let Some((mut inbound, jobs)) = self.batch.lend() else { return };
         self.watches.retain(|(_, reply)| !reply.is_abandoned());
         let survey = Survey {
             now: self.hub.clock.now(),
-            wanted: match &self.runner {
-                Runner::Away | Runner::Coming => Wanted::Whether,
-                Runner::Ready => Wanted::Turn,
-                Runner::Busy(busy) if busy.interrupted => Wanted::Nothing,
-                Runner::Busy(busy) => busy.offer.wanted(),
-            },
+            wanted: self.runner.wanted(),
             lent: self.lent.clone(),
             watched: self.watches.iter().map(|(awaited, _)| awaited.clone()).collect(),
         };
@@ -228,91 +130,49 @@ impl Session {
     }
 
     fn follow(&mut self, agenda: Agenda, epoch: u64, ctx: &mut Context<Self>) {
-        let now = self.hub.clock.now();
-        let stopping = self.hub.stopping.is_cancelled() || self.hub.duty == Duty::OnRequest;
-        let has_work = !matches!(agenda.work, Work::None);
-        let unfinished = has_work || !agenda.lanes.is_empty();
-        for (awaited, ending) in agenda.endings {
+        let Agenda { work, lanes, endings, due } = agenda;
+        for (awaited, ending) in endings {
             let done = self.watches.extract_if(.., |(watched, _)| *watched == awaited);
             done.for_each(|(_, reply)| reply.send(Ok(ending)));
         }
-        let mut due = agenda.due;
-        if stopping {
+        let now = self.hub.clock.now();
+        if self.hub.stopping.is_cancelled() || self.hub.duty == Duty::OnRequest {
             self.watches.clear();
             self.container.tell(container::Mail::Stop);
-            due = if unfinished { Some(now) } else { due };
-        } else {
-            for (lane, rows) in agenda.lanes {
-                self.lent.insert(lane.clone());
-                self.drainer.tell(drainer::Mail { lane, rows });
-            }
-            if epoch == self.epoch {
-                due = [due, self.dispatch(agenda.work, now)].into_iter().flatten().min();
-            }
+            let finished = matches!(work, Work::None) && lanes.is_empty();
+            return self.report_if_idle(if finished { due } else { Some(now) });
         }
-        let quiet = matches!(self.runner, Runner::Away) && self.lent.is_empty() && self.watches.is_empty();
-        let linger = LINGER.saturating_sub(self.last_request.elapsed());
-        if !quiet || !self.batch.is_idle() || (has_work && !stopping) {
-            self.set_alarm(due.filter(|_| !stopping), ctx);
-        } else if linger.is_zero() || stopping {
+        for (lane, rows) in lanes {
+            self.lent.insert(lane.clone());
+            self.drainer.tell(drainer::Mail { lane, rows });
+        }
+        let hold = if epoch == self.epoch { self.dispatch(work, now) } else { None };
+        let due = due.into_iter().chain(hold.map(|(Hold::Open(until) | Hold::Closed(until))| until)).min();
+        let may_close = self.is_idle() && !matches!(hold, Some(Hold::Open(_)));
+        let lingers = LINGER.checked_sub(self.last_request.elapsed()).filter(|_| may_close);
+        self.set_alarm(
+            due.into_iter().chain(lingers.map(|left| now + left + Duration::from_millis(1))).min(),
+            ctx,
+        );
+        if may_close && lingers.is_none() {
+            self.report_if_idle(due);
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        matches!(self.runner, Runner::Away)
+            && self.lent.is_empty()
+            && self.watches.is_empty()
+            && self.batch.is_idle()
+    }
+
+    fn report_if_idle(&self, due: Option<Timestamp>) {
+        if self.is_idle() {
             self.hub.router.tell(router::Mail::Idle {
                 id: self.record.id.clone(),
                 received: self.received,
                 due,
             });
-        } else {
-            self.set_alarm(
-                [due, Some(now + linger + Duration::from_millis(1))].into_iter().flatten().min(),
-                ctx,
-            );
-        }
-    }
-
-    /// Gives the container what there is to do. Returns when to look again, if a start must wait.
-    fn dispatch(&mut self, work: Work, now: Timestamp) -> Option<Timestamp> {
-        match (&mut self.runner, work) {
-            (Runner::Away, Work::Waiting { urgency, place, untold }) => {
-                if let Some((failures, at)) = self.setbacks {
-                    // A new sender hears within a second, however long the back-off has grown.
-                    let wait =
-                        backoff(Duration::from_millis(100), if untold { failures.min(4) } else { failures });
-                    if now < at + wait {
-                        self.show(None);
-                        return Some(at + wait);
-                    }
-                } else {
-                    self.show(place);
-                }
-                self.runner = Runner::Coming;
-                self.container.tell(container::Mail::Wake(urgency));
-            }
-            (Runner::Ready, Work::Turn(turn, offer)) => {
-                self.show(offer.origin.audience().cloned());
-                self.container.tell(container::Mail::Offer(turn, Box::new(offer.origin.clone())));
-                self.change(Runner::Busy(Box::new(Busy { offer: *offer, interrupted: false })));
-            }
-            (Runner::Busy(busy), Work::Join { rows, open }) if !busy.interrupted => {
-                busy.offer.join(&rows, open);
-                if !rows.is_empty() {
-                    self.container.tell(container::Mail::Join(rows));
-                }
-            }
-            (Runner::Ready, Work::None) => {
-                self.show(None);
-                self.container.tell(container::Mail::Rest);
-            }
-            (Runner::Away, Work::None) => self.show(None),
-            _ => {}
-        }
-        None
-    }
-
-    /// Where the agent is shown as working.
-    fn show(&mut self, place: Option<Place>) {
-        if self.showing != place {
-            self.showing.iter().for_each(|place| _ = self.hub.show(&self.record.id, place, Presence::Done));
-            place.iter().for_each(|place| _ = self.hub.show(&self.record.id, place, Presence::Working));
-            self.showing = place;
         }
     }
 
