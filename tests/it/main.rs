@@ -5,17 +5,17 @@ mod harness;
 mod model;
 
 mod agent;
+mod agent;
+mod agent;
 mod agent_to_agent;
 mod approvals;
+#[allow(dead_code, unused_imports, unused_macros)]
+mod channels;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod channels;
 mod commands;
 mod delivery;
 mod echoes;
-mod agent;
-mod agent;
-#[allow(dead_code, unused_imports, unused_macros)]
-mod channels;
 mod first_run;
 mod http_channel;
 mod link;

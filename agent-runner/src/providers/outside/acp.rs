@@ -13,11 +13,11 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::{
-    Agent, Launch, PLACEHOLDER_KEY, endpoint,
+    Agent, Launch, PLACEHOLDER_KEY, Prompt, endpoint,
     pipe::{Pipe, greeting},
     tool_server,
 };
-use crate::{model::Usage, process, prompt::media::Image, tools, turn::Turn};
+use crate::{model::Usage, process, tools, turn::Turn};
 
 const TOOL_TIME: Duration = Duration::from_secs(600);
 const METHOD_NOT_FOUND: i64 = -32601;
@@ -63,9 +63,7 @@ impl Agent for Acp {
     async fn prompt(
         &mut self,
         turn: &Turn,
-        text: &str,
-        images: &[Image],
-        public: bool,
+        Prompt { text, images, public }: &Prompt,
     ) -> Result<(String, Usage)> {
         let system = std::mem::take(&mut self.system_is_new)
             .then(|| format!("<instructions>\n{}</instructions>\n", self.system));
@@ -74,7 +72,7 @@ impl Agent for Acp {
         prompt.extend(
             shown.map(|image| json!({"type": "image", "mimeType": image.media_type, "data": image.base64})),
         );
-        let (mut reply, mut narration) = (String::new(), turn.narrate(public));
+        let (mut reply, mut narration) = (String::new(), turn.narrate(*public));
         self.begin("session/prompt", json!({"sessionId": self.session, "prompt": prompt})).await?;
         let on_update = |update: &Value| {
             match update["sessionUpdate"].as_str() {
@@ -85,7 +83,7 @@ impl Agent for Acp {
                 }
                 // As with a model, only the text after the last tool is the reply.
                 Some("tool_call") => {
-                    (reply, narration) = (String::new(), turn.narrate(public));
+                    (reply, narration) = (String::new(), turn.narrate(*public));
                     announce(turn, update);
                 }
                 _ => {}

@@ -9,7 +9,7 @@ use tokio::process::Command;
 use uuid::Uuid;
 
 use super::{
-    Agent, Launch, PLACEHOLDER_KEY, endpoint,
+    Agent, Launch, PLACEHOLDER_KEY, Prompt, endpoint,
     pipe::{Pipe, greeting},
     tool_server,
 };
@@ -48,9 +48,7 @@ impl Agent for Claude {
     async fn prompt(
         &mut self,
         turn: &Turn,
-        text: &str,
-        images: &[Image],
-        public: bool,
+        Prompt { text, images, public }: &Prompt,
     ) -> Result<(String, Usage)> {
         let image = |image: &Image| json!({"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.base64}});
         let content: Vec<_> =
@@ -60,13 +58,13 @@ impl Agent for Claude {
         self.pipe
             .send(&json!({"type": "user", "message": message, "parent_tool_use_id": null, "session_id": ""}))
             .await?;
-        let mut narration = turn.narrate(public);
+        let mut narration = turn.narrate(*public);
         loop {
             let line = self.pipe.receive().await?;
             let (event, own) = (&line["event"], line["parent_tool_use_id"].is_null());
             match line["type"].as_str() {
                 Some("stream_event") if own && event["type"] == "message_start" => {
-                    narration = turn.narrate(public)
+                    narration = turn.narrate(*public)
                 }
                 Some("stream_event") if own => {
                     narration.push(event["delta"]["text"].as_str().unwrap_or_default())

@@ -58,14 +58,8 @@ pub trait Agent: Send + Sized {
     /// Whether it can be given this system prompt without a restart.
     fn accepts(&mut self, system: &str) -> bool;
 
-    /// The final text. `public` is whether people may watch it arrive.
-    async fn prompt(
-        &mut self,
-        turn: &Turn,
-        text: &str,
-        images: &[Image],
-        public: bool,
-    ) -> Result<(String, Usage)>;
+    /// The final text.
+    async fn prompt(&mut self, turn: &Turn, prompt: &Prompt) -> Result<(String, Usage)>;
 
     /// Ends a prompt whose future was dropped, if there is one.
     async fn cancel(&mut self) -> Result<()>;
@@ -84,9 +78,11 @@ struct Saved {
     id: String,
 }
 
-struct Prompt {
+#[derive(Clone)]
+pub struct Prompt {
     text: String,
-    images: Vec<Image>,
+    images: Arc<[Image]>,
+    /// Whether people may watch the answer arrive.
     public: bool,
 }
 
@@ -125,7 +121,7 @@ impl<A: Agent> Outside<A> {
         // Synced, since the agent's tools run without the runner's knowledge.
         let saved = Saved { provider: turn.setup.provider, id: agent.conversation_id().into() };
         journal.write(Durability::PowerLoss, |store| store.set_fact(Fact::Outside, &saved))?;
-        match agent.prompt(turn, &(past + &prompt.text), &prompt.images, prompt.public).await {
+        match agent.prompt(turn, &Prompt { text: past + &prompt.text, ..prompt.clone() }).await {
             Ok((reply, spent)) => {
                 journal.write(Durability::Crash, |store| commands::count(store, spent)).map(|()| Ok(reply))
             }
@@ -191,7 +187,7 @@ impl<A: Agent> Converser for Outside<A> {
         let text = note.iter().chain(self.conversation.open_items()).map(Item::text).collect();
         let sees = turn.setup.model.as_ref().is_none_or(|model| model.vision);
         let paths = self.conversation.open_items().flat_map(Item::images).filter(|_| sees);
-        let images: Vec<_> = paths.filter_map(|path| media::load_image(path)).collect();
+        let images = paths.filter_map(|path| media::load_image(path)).collect();
         let (last, ending) = match self.ask(turn, Prompt { text, images, public: true }).await? {
             Ok(reply) => (
                 Item::Step { model: String::new(), parts: vec![Part::Text(reply.clone())] },
@@ -208,7 +204,7 @@ impl<A: Agent> Converser for Outside<A> {
     /// No command for this is common to all agents, so the summary opens a fresh conversation.
     async fn compact(&mut self, turn: &Turn) -> Result<Ending> {
         let summary = match self
-            .ask(turn, Prompt { text: SUMMARY_REQUEST.into(), images: Vec::new(), public: false })
+            .ask(turn, Prompt { text: SUMMARY_REQUEST.into(), images: Arc::default(), public: false })
             .await?
         {
             Ok(summary) if !summary.trim().is_empty() => summary,
