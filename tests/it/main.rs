@@ -5,14 +5,11 @@ mod harness;
 mod model;
 
 mod agent;
-mod agent;
-mod agent;
 mod agent_to_agent;
 mod approvals;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod channels;
 #[allow(dead_code, unused_imports, unused_macros)]
-mod channels;
 mod commands;
 mod delivery;
 mod echoes;
@@ -22,20 +19,12 @@ mod link;
 mod llama;
 mod model_calls;
 mod recovery;
-mod routing;
-mod sandboxes;
-mod scope;
-mod seats;
-mod site;
-mod tasks;
-mod web_access;
-mod model_calls;
-mod recovery;
 mod reference;
 mod routing;
 mod sandboxes;
 mod scope;
 mod seats;
 mod site;
+mod tasks;
 mod terminal;
 mod web_access;
