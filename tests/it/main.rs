@@ -9,7 +9,6 @@ mod agent_to_agent;
 mod approvals;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod channels;
-#[allow(dead_code, unused_imports, unused_macros)]
 mod commands;
 mod delivery;
 mod echoes;

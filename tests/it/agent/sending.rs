@@ -48,7 +48,7 @@ async fn a_message_goes_to_a_destination_and_an_unknown_one_teaches() {
 #[tokio::test]
 async fn a_message_for_later_waits_and_holds_up_nothing() {
     let (broker, model) = start().await;
-    for (text, time) in [("future", "2999-01-01T09:00"), ("past", "2001-01-01T09:00")] {
+    for (text, time) in [("future", "in 2h"), ("past", "2001-01-01T09:00")] {
         assert!(
             use_tool(&broker, &model, "send_message", json!({"text": text, "deliver_after": time}))
                 .await
