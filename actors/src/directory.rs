@@ -8,12 +8,13 @@ use std::{collections::HashMap, sync::Arc};
 use dashmap::{DashMap, DashSet};
 use nacelle_schema::{
     AgentId, ChatId, Code, Result, UserId,
-    entities::{Agent, Chat, Grant, Role, Wiring},
+    entities::{Agent, Chat, Grant, Role, Session, SessionMode, Wiring},
 };
 use rusqlite::Connection;
 use tokio::sync::Notify;
 
 use crate::{
+    envelope::{Asker, Origin, Place},
     policy::engage::Rule,
     store::{
         Observer, agents,
@@ -82,6 +83,27 @@ impl Directory {
 
     pub fn chat_at(&self, instance: &str, platform_id: &str) -> Option<Arc<WiredChat>> {
         self.by_address.get(&address(instance, platform_id)).map(|entry| entry.clone())
+    }
+
+    /// The chat whose conversation a session is having while it answers a row. That is not always the
+    /// row's chat: a click on a card comes from wherever the card was sent.
+    pub fn chat_served(&self, session: &Session, origin: Option<&Origin>) -> Option<Place> {
+        let answered = origin.and_then(Origin::own_chat).cloned();
+        let shares = |rule: &Rule| {
+            Some(&rule.wiring.agent_id) == session.agent_id.as_ref()
+                && rule.wiring.session_mode == SessionMode::AgentShared
+        };
+        match (&session.chat_id, &session.thread) {
+            (Some(own), thread) => answered
+                .filter(|place| place.chat == *own)
+                .or_else(|| Some(Place { chat: own.clone(), thread: thread.clone() })),
+            (None, None) => {
+                answered.filter(|place| self.chat(&place.chat).is_some_and(|it| it.rules.iter().any(shares)))
+            }
+            (None, Some(_)) => {
+                answered.filter(|_| origin.is_some_and(|it| matches!(it.asker, Asker::Task { .. })))
+            }
+        }
     }
 
     /// An owner, a global admin, or an admin of `agent`.

@@ -19,6 +19,8 @@ pub struct Turn {
     pub setup: Arc<Setup>,
     /// Of the first row. A task or an admin command is alone in its turn.
     pub kind: Kind,
+    /// A task that was made from no chat, so that only a destination reaches anyone.
+    pub lacks_chat: bool,
     pub context: Vec<Row>,
     pub echoes: Vec<Echo>,
     pub stop: CancellationToken,
@@ -72,9 +74,20 @@ impl Turn {
     pub fn new(runner: Arc<Runner>, setup: Arc<Setup>, offer: link::Turn) -> Option<Arc<Self>> {
         let first = offer.rows.first()?;
         let (kind, newest) = (first.message.kind.clone(), first.key);
+        let lacks_chat = matches!(kind, Kind::Task { .. }) && first.message.source.is_empty();
         let rows = Rows { waiting: offer.rows.into(), taken: Vec::new(), newest, joined: Some(Vec::new()) };
         let (context, echoes, (stop, arrival)) = (offer.context, offer.echoes, Default::default());
-        Some(Arc::new(Self { runner, setup, kind, context, echoes, stop, rows: rows.into(), arrival }))
+        Some(Arc::new(Self {
+            runner,
+            setup,
+            kind,
+            lacks_chat,
+            context,
+            echoes,
+            stop,
+            rows: rows.into(),
+            arrival,
+        }))
     }
 
     pub fn is_task(&self) -> bool {

@@ -39,14 +39,7 @@ impl Call {
             }
             None => None,
         };
-        let answered = row.as_ref().and_then(|stored| stored.origin.own_chat()).cloned();
-        let place = match &session.chat_id {
-            // A click on a card that went to another chat does not move the conversation there.
-            Some(own) if answered.as_ref().is_none_or(|place| place.chat != *own) => {
-                Some(Place { chat: own.clone(), thread: session.thread.clone() })
-            }
-            _ => answered,
-        };
+        let place = self.hub().directory.chat_served(&session, row.as_ref().map(|stored| &stored.origin));
         let message = row.map(|stored| stored.row.message);
         let by_operator = message.is_some_and(|it| matches!(it.kind, Kind::Task { .. }) && it.sender.admin);
         Ok(Some(Audience { session, place, by_operator }))

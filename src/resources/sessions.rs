@@ -1,7 +1,7 @@
 //! `ncl sessions`: conversations.
 
 use nacelle_actors::{
-    envelope::{Load, Target},
+    envelope::Load,
     store::{chats, incoming, outgoing, sessions},
 };
 use nacelle_schema::{
@@ -116,15 +116,18 @@ async fn history(call: Call, args: History) -> Result<Vec<Said>> {
     let Named { session, agent, .. } = named(&call, find(&call, &args.id).await?);
     let only = readable_chat(&call, &session).await?;
     let limit = args.limit.unwrap_or(50).min(10_000);
+    // One chat's messages can lie behind many of others'.
+    let depth = if only.is_some() && session.chat_id.is_none() { limit.max(1000) } else { limit };
     let rows = call
         .hub()
         .session(session.id)
-        .read(move |db| Ok((incoming::newest(db, limit)?, outgoing::newest(db, limit)?)));
+        .read(move |db| Ok((incoming::newest(db, depth)?, outgoing::newest(db, depth)?)));
     let (mut received, mut sent) = rows.await?;
     if let Some(chat) = only {
         received.retain(|stored| stored.origin.own_chat().is_some_and(|place| place.chat == chat));
+        // A lane is named after its chat, also for a message that was sent to a destination.
         sent.retain(|delivery| {
-            matches!(&delivery.parcel.load, Load::Message { target: Target::Chat { place, .. }, .. } if place.chat == chat)
+            delivery.lane == chat.as_str() && delivery.status == outgoing::Status::Delivered
         });
     }
     let received = received.into_iter().rev().map(|stored| {

@@ -68,7 +68,9 @@ async fn the_log_is_bounded_in_length_number_and_age() {
     }
     say(&broker, "team", "old", "back").await;
     let all = overheard(&model.last());
-    assert_eq!((all.len(), all[0].chars().count(), all[1].as_str()), (49, 500, "message 6"));
+    // Its own message may have pushed one more out by then.
+    assert!(matches!(all.len(), 49 | 50), "{}", all.len());
+    assert_eq!((all[all.len() - 2].as_str(), all[all.len() - 1].chars().count()), ("message 29", 500));
     say(&broker, "team", "new", "hello").await;
     assert_eq!(overheard(&model.last()).len(), 12);
 
@@ -168,6 +170,37 @@ async fn a_session_that_spans_chats_is_read_one_chat_at_a_time() {
         read.contains("red-secret") && !read.contains("blue-secret") && !read.contains("main-secret"),
         "{read}"
     );
+}
+
+#[tokio::test]
+async fn a_click_from_an_admins_direct_chat_opens_that_chat_to_no_other_session() {
+    for mode in ["shared", "agent-shared", "task"] {
+        let model = Model::start();
+        let broker = Broker::start(&model.settings("default", Api::OpenAi)).await;
+        let flags = format!("{ALWAYS} --session-mode {}", mode.replace("task", "shared"));
+        broker.chat("team", "public", "main", &flags).await;
+        broker.direct_chat_of(ADMIN, "main").await;
+        let wiring = &broker.list("wirings list").await.pop().unwrap()["id"];
+        broker.ncl(&format!("wirings update {wiring} --session-mode per-thread")).await;
+        broker.exchange(json!({ "chat": ADMIN, "sender": ADMIN, "text": "private", "direct": true })).await;
+
+        let card =
+            Answer::call("send_card", json!({ "to": ADMIN, "title": "Go?", "text": "", "options": ["Yes"] }));
+        let create = Answer::shell("ncl tasks create --prompt ask --process-after now");
+        let by_task = mode == "task";
+        model.respond_with(move |seen| match seen.pieces.last().unwrap() {
+            ("user", text) if text.contains("<answer ") => Answer::shell(READ_ALL),
+            ("user", text) if by_task && !text.contains("<task ") => create.clone(),
+            ("user", _) => card.clone(),
+            _ => Answer::text("done"),
+        });
+        broker.ask_in("team", "ask the admin").await;
+        broker.click(ADMIN, ADMIN, &broker.wait_for(ADMIN, 2).await[1]["card"], "Yes").await;
+        broker.heard(ADMIN, "done").await;
+        let seen = model.requests().into_iter().rfind(|seen| seen.said().contains("<answer ")).unwrap();
+        assert!(seen.last_result().contains("belongs to another chat"), "{mode}: {}", seen.last_result());
+        assert!(!seen.pieces.iter().any(|(_, text)| text.contains("private")), "{mode}: {:?}", seen.pieces);
+    }
 }
 
 /// The numbers of the chats whose marks, `mark<chat>x<n>`, are in this text.

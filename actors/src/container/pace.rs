@@ -19,3 +19,20 @@ impl Pace {
         work.await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{future::pending, pin::pin};
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn work_waits_its_turn_but_not_for_work_that_hangs() {
+        let pace = Pace::new(1);
+        let (mut hung, mut next) = (pin!(pace.run(pending::<()>())), pin!(pace.run(async { 7 })));
+        assert_eq!(((&mut hung).now_or_never(), (&mut next).now_or_never()), (None, None));
+        assert_eq!(next.await, 7);
+    }
+}

@@ -58,6 +58,15 @@ fn required_text(text: &str) -> Result<Content> {
 }
 
 pub fn post(call: &Invocation<'_>, to: To, content: Content) -> Result<Output> {
+    // The broker would refuse it too, but only once the run is over and its message is lost.
+    if call.turn.lacks_chat && to == To::OwnChat && content.amends.is_none() {
+        let known: Vec<_> = call.turn.setup.destinations.iter().map(|(name, _)| name.as_str()).collect();
+        refuse!(
+            Invalid,
+            "this task has no chat of its own: send with `to` set to one of [{}]",
+            known.join(", ")
+        );
+    }
     call.send(Body::Message { to, content }).map(|()| Output::sent(call.id))
 }
 

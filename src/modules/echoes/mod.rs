@@ -104,13 +104,12 @@ impl Echoes {
         origin: &Origin,
         first: &Row,
     ) -> Option<BoxFuture<'static, Result<Vec<Echo>>>> {
-        let chat = match (&session.chat_id, &session.thread) {
-            (Some(chat), _) => chat,
-            (None, None) => &origin.audience()?.chat,
-            // A task's session, or one between two agents.
-            (None, Some(_)) => return None,
-        };
-        let log = Log { agent: session.agent_id.clone()?, chat: chat.clone() };
+        // A task's session, or one between two agents.
+        if session.chat_id.is_none() && session.thread.is_some() {
+            return None;
+        }
+        let chat = self.hub.directory.chat_served(session, Some(origin))?.chat;
+        let log = Log { agent: session.agent_id.clone()?, chat };
         // A command's turn shows the model nothing, so it would use the entries up.
         if matches!(first.message.kind, Kind::Command(_)) || !self.readers.must_read(&log, session, first.key)
         {

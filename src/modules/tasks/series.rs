@@ -190,7 +190,7 @@ impl Series {
         let late = was_down || now.since(first) > PUNCTUAL;
         let skipped = self.schedule.skip_if_late.is_some_and(|limit| now.since(due_at) > limit);
         let status = if skipped { RunStatus::Skipped } else { RunStatus::Running };
-        Some(Run { late, status, ..Run::new(self, due_at, now) })
+        Some(Run { late: late || skipped, status, ..Run::new(self, due_at, now) })
     }
 
     /// Decides what follows a run. A time that was set while it ran, or before a manual run, stands.

@@ -38,6 +38,10 @@ pub fn list(db: &Connection, agent: Option<&AgentId>, ended_too: bool) -> Result
     Series::select(db, clause, params![agent, ended_too])
 }
 
+pub fn live_named(db: &Connection, name: &str) -> Result<Vec<Series>> {
+    Series::select(db, "WHERE name = ? COLLATE NOCASE AND ended_at IS NULL", [name])
+}
+
 pub fn live_makers(db: &Connection, agent: &AgentId) -> Result<Vec<Maker>> {
     db.rows("SELECT maker FROM tasks WHERE agent_id = ? AND ended_at IS NULL", [agent], |row| row.get(0))
 }

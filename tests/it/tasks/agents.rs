@@ -69,6 +69,17 @@ async fn a_gate_that_stays_shut_costs_no_model_call_and_an_outage_is_no_script_f
 }
 
 #[tokio::test]
+async fn the_operators_task_learns_in_time_that_it_must_name_a_destination() {
+    let model = Model::start();
+    let broker = Broker::start(&model.settings("default", Api::OpenAi)).await;
+    let send = |to: Option<&str>| Answer::call("send_message", json!({ "text": "tea", "to": to }));
+    model.script([send(None), send(Some("main"))]);
+    broker.ran(&broker.schedule(json!({ "prompt": "p", "process_after": "now" })).await, 1).await;
+    assert!(model.request(1).await.last_result().contains("one of [main, terminal]"));
+    assert_eq!(texts(&broker.wait_for("main", 1).await), ["tea"]);
+}
+
+#[tokio::test]
 async fn a_chat_manages_only_its_own_tasks_unless_it_is_an_admins() {
     for mode in ["shared", "per-thread", "agent-shared"] {
         let broker = broker_at("2027-01-07 12:00").await;

@@ -42,6 +42,10 @@ async fn creating_shows_three_runs_in_the_zone_of_the_task_else_the_agent() {
     let own = broker.ncl(&format!("{create} --timezone asia/tokyo --process-after '2027-02-01 07:15'")).await;
     assert_eq!(own["next_runs"][0], "2027-02-01T07:15:00+09:00");
     assert_eq!(own["next_runs"][1], "2027-02-02T06:00:00+09:00");
+
+    broker.refuses("tasks cancel 'morning brief!'", 1, "several tasks have that name").await;
+    broker.ncl(&format!("tasks cancel {}", id(&own))).await;
+    assert_eq!(broker.ncl("tasks get 'morning brief!'").await["id"], task["id"]);
 }
 
 #[tokio::test]

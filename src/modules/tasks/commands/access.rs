@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use crate::{
     command::{Audience, Call, no_such},
     modules::tasks::{
-        load,
+        load, reviewed,
         series::{Maker, Series},
         store,
     },
@@ -57,13 +57,26 @@ impl Access {
             && (self.administers(agent) || self.is_own(agent) && self.maker.is_like(&series.maker))
     }
 
-    /// One that it does not manage reads as not found.
+    /// By id, or by name among the live ones. One that it does not manage reads as not found.
     pub fn find(&self, db: &Connection, id: Option<&str>) -> Result<Series> {
+        let app = &self.call.app;
         let Some(id) = id.map(str::trim).or(self.within.as_deref()) else {
             refuse!(Usage, "say which task, by its id: `ncl tasks list` shows them")
         };
-        let series = load(&self.call.app, db, &id.to_ascii_lowercase())?;
-        series.filter(|series| self.manages(series)).ok_or_else(|| no_such("task", id, "tasks"))
+        if let Some(series) = load(app, db, &id.to_ascii_lowercase())?.filter(|series| self.manages(series)) {
+            return Ok(series);
+        }
+        let mut named = store::live_named(db, id)?;
+        named.retain(|series| self.manages(series));
+        if let [one, another, ..] = &named[..] {
+            refuse!(
+                Conflict,
+                "several tasks have that name: give an id, such as {} or {}",
+                one.id,
+                another.id
+            );
+        }
+        named.pop().map(|series| reviewed(app, series)).ok_or_else(|| no_such("task", id, "tasks"))
     }
 
     pub async fn read(&self, id: Option<String>) -> Result<Series> {

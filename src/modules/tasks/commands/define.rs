@@ -95,7 +95,7 @@ with_definition!(Create {
 });
 
 with_definition!(Update {
-    /// The task's id, as `list` shows it. Inside a run, its own by default
+    /// The task's id or name. Inside a run, its own by default
     id: Option<String>,
     /// What each run is told
     #[arg(long, allow_hyphen_values = true)]
@@ -272,14 +272,14 @@ fn require_modest_frequency(series: &Series) -> Result<()> {
     refuse!(
         Invalid,
         "{:?} runs {runs} times in 24 hours, and without a script the limit is {MAX_RUNS_A_DAY}.\n\
-         Each run is a whole turn of the model, even with nothing to report: at 5,000 tokens a turn or more, \
-         that costs at least {} thousand tokens a day.\n\
+         Each run is a whole turn of the model, even with nothing to report: at 5000 tokens a turn or more, \
+         that costs at least {} tokens a day.\n\
          A script gate avoids that. It runs first and costs no tokens, and the model is woken only if its last line says so:\n  \
          --script 'if grep -q ERROR app.log; then echo \"{{\\\"wakeAgent\\\": true}}\"; else echo \"{{\\\"wakeAgent\\\": false}}\"; fi'\n\
          Or run it less often. If the user knows the cost and has agreed to it, add \
          --dangerously-override-recurrence-limit.",
         recurrence.as_str(),
-        runs * 5
+        runs * 5000
     )
 }
 

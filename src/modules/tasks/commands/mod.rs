@@ -16,7 +16,7 @@ const OFFLINE: &str = "No task will fire until `ncl serve` runs.";
 
 arguments! {
     struct Which {
-        /// The task's id, as `list` shows it. Inside a run, its own by default
+        /// The task's id or name. Inside a run, its own by default
         id: Option<String>,
     }
 }

@@ -32,7 +32,7 @@ arguments! {
     }
 
     pub struct Get {
-        /// The task's id, as `list` shows it. Inside a run, its own by default
+        /// The task's id or name. Inside a run, its own by default
         id: Option<String>,
         /// How many runs and log lines, of the 100 that are kept [default: 10]
         #[arg(long)]

@@ -21,7 +21,7 @@ use crate::{
 
 arguments! {
     pub struct AppendLog {
-        /// The task's id, as `list` shows it. Inside a run, its own by default
+        /// The task's id or name. Inside a run, its own by default
         id: Option<String>,
         /// The line, of which 2,000 characters are kept
         #[arg(long, alias = "msg", alias = "message", allow_hyphen_values = true)]
