@@ -5,12 +5,8 @@ mod harness;
 mod model;
 
 mod agent;
-mod agent;
-mod agent;
 mod agent_to_agent;
 mod approvals;
-#[allow(dead_code, unused_imports, unused_macros)]
-mod channels;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod channels;
 mod commands;
