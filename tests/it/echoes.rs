@@ -2,6 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use futures_util::FutureExt;
+use nacelle_actors::registry::hook;
+use nacelle_broker::app::Module;
 use nacelle_schema::link::Api;
 use serde_json::{Value, json};
 
@@ -108,6 +111,27 @@ async fn a_turn_that_is_tried_again_has_its_echoes_once() {
     signal(frozen, Signal::KILL);
     broker.wait_for("team", 3).await;
     assert_eq!(overheard(&model.last()), ["news", "ok"]);
+}
+
+#[tokio::test]
+async fn a_tasks_message_is_known_even_if_the_answer_overtakes_the_platforms_receipt() {
+    let slow_receipt = Module {
+        commands: |_| {},
+        install: |_, registry, _| {
+            let delay = |(), _| tokio::time::sleep(Duration::from_millis(500)).map(Ok);
+            registry.after_delivery.push(hook(&(), delay));
+        },
+    };
+    let model = Model::start();
+    let mut broker = Broker::new(&model.settings("default", Api::OpenAi)).await;
+    broker.embed_with(|options| options.modules.insert(0, slow_receipt), |_| {}).await;
+    broker.ask("hello").await;
+    model.script([Answer::call("send_message", json!({ "to": "main", "text": "the briefing" }))]);
+    broker.schedule(json!({ "prompt": "p", "process_after": "now" })).await;
+    broker.heard("main", "the briefing").await;
+    broker.ask("more?").await;
+    let turn = model.requests().into_iter().find(|seen| seen.said().contains("more?")).unwrap();
+    assert_eq!(overheard(&turn), ["the briefing"]);
 }
 
 /// Prints the history of every session that the sandbox may read.
