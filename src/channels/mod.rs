@@ -1,9 +1,12 @@
 //! Adapters: one file or folder per kind of channel, and what they share.
 
+mod discord;
 pub mod http;
 pub mod markdown;
 mod site;
+mod slack;
 pub mod state;
+mod telegram;
 pub mod terminal;
 pub mod transcript;
 pub mod web;
@@ -15,5 +18,8 @@ use crate::config::ChannelKind;
 /// Every `type` that a `[channels.*]` table can have.
 pub const KINDS: &[ChannelKind] = &[
     // >>> channels
+    ChannelKind::of::<telegram::Settings>("telegram"),
+    ChannelKind::of::<slack::Settings>("slack"),
+    ChannelKind::of::<discord::Settings>("discord"),
     // <<< channels
 ];

@@ -245,8 +245,9 @@ fn at_line(text: &str, span: Option<std::ops::Range<usize>>, message: &str) -> n
 pub fn suggest_key(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let nearest = quoted.next().filter(|_| message.starts_with("unknown field")).and_then(|unknown| {
-        let nearest =
-            quoted.min_by_key(|known| strsim::damerau_levenshtein(&unknown.to_lowercase(), known))?;
+        let typed = unknown.to_lowercase();
+        let nearest = quoted
+            .min_by_key(|known| (!known.starts_with(&typed), strsim::damerau_levenshtein(&typed, known)))?;
         Some(format!("unknown key `{unknown}`; the nearest known key is `{nearest}`"))
     });
     nearest.unwrap_or_else(|| message.to_owned())
@@ -267,6 +268,23 @@ mod tests {
             ("timezone = \"Mars/Base\"", "line 1: unknown time zone"),
             ("[runtime]\nmax_sandboxes = 0", "line 2: invalid value: integer `0`"),
             ("[models.a]\napi = \"openai\"", "missing field `model`"),
+            (
+                "[channels.a]\ntype = \"telegram\"\n\ntoken = \"X\"",
+                "line 4: unknown key `token`; the nearest known key is `token_env`",
+            ),
+            (
+                "[channels.slack]\nenable = false",
+                "line 2: unknown key `enable`; the nearest known key is `enabled`",
+            ),
+            (
+                "[channels.a]\ntype = \"telegraph\"",
+                "line 2: channel a needs a `type` that is one of: telegram",
+            ),
+            ("\n[channels.http]\ntype = \"slack\"", "line 2: http is one of the broker's own channels"),
+            (
+                "[channels.discord]\napi_url = \"ftp://x.test\"",
+                "line 2: the address must start with https://",
+            ),
             ("transcription_model = \"whisper\"", "no [models.whisper]"),
         ] {
             let error = Settings::parse(text).unwrap_err().message;

@@ -103,8 +103,7 @@ impl Scene {
             let stopped = courier.adapter.stop_typing(&self.spot.chat, self.spot.thread.as_deref());
             // It runs out by itself in the end.
             let _ = timeout(REQUEST_TIMEOUT, stopped).await;
-            if self.draft.lock().await.is_some() {
-                sleep(LINGER).await;
+            if timeout(LINGER, self.replaced()).await.is_err() {
                 self.withdraw(courier, &mut *self.draft.lock().await).await;
             }
             if !self.is_working() {
@@ -112,6 +111,12 @@ impl Scene {
                 return;
             }
         }
+    }
+
+    /// A post changes the script just before it takes the draft.
+    async fn replaced(&self) {
+        let mut script = self.script.subscribe();
+        while self.draft.lock().await.is_some() && script.changed().await.is_ok() {}
     }
 
     async fn finished(&self) {

@@ -37,9 +37,13 @@ pub fn pieces(content: &Content, can: Capabilities) -> Vec<Piece<'_>> {
     pieces
 }
 
+/// A title is plain text, and can hold a name that a stranger chose.
 fn titled(card: &Card, body: &str) -> String {
-    match card.title.trim() {
-        "" => body.to_owned(),
+    let escaped = |c: char| {
+        "\\*`[]<".contains(c).then_some('\\').into_iter().chain([if c.is_control() { ' ' } else { c }])
+    };
+    match card.title.trim().chars().flat_map(escaped).collect::<String>() {
+        title if title.is_empty() => body.to_owned(),
         title => format!("**{title}**\n\n{body}"),
     }
 }
@@ -68,6 +72,12 @@ mod tests {
         assert_eq!(shapes(&content, Capabilities::default()), [("hi".into(), 2, false)]);
         assert_eq!(shapes(&content, separate), [("hi".into(), 0, false), alone.clone(), alone.clone()]);
         assert_eq!(shapes(&Content { text: String::new(), ..content }, separate), [alone.clone(), alone]);
+    }
+
+    #[test]
+    fn a_title_is_no_markup() {
+        let card = Card { id: "q-1".into(), title: "Let [a](b) in?\n# *".into(), options: Vec::new() };
+        assert_eq!(titled(&card, "body"), "**Let \\[a\\](b) in? # \\***\n\nbody");
     }
 
     #[test]

@@ -48,7 +48,9 @@ fn after_line<'a>(open: Option<Fence<'a>>, line: &'a str) -> Option<Fence<'a>> {
     match (open, marks) {
         (Some(fence), Some(marks)) if info.is_empty() && marks.starts_with(fence.marks) => None,
         // A longer opening line would leave a part no room for code.
-        (None, Some(marks)) if !info.contains('`') && line.len() <= 32 => Some(Fence { line, marks }),
+        (None, Some(marks)) if !info.contains('`') && marks.len() <= 32 => {
+            Some(Fence { line: if line.len() <= 32 { line } else { marks }, marks })
+        }
         _ => open,
     }
 }
@@ -158,6 +160,16 @@ mod tests {
         let inner =
             |part: &String| part.strip_prefix("```rust\n").unwrap().strip_suffix("```").unwrap().to_owned();
         assert_eq!(parts.iter().map(inner).collect::<String>(), code);
+    }
+
+    #[test]
+    fn a_long_opening_line_is_not_repeated() {
+        let parts =
+            split(&format!("```rust {}\n{}```\nend", "x".repeat(40), "code\n".repeat(30)), Limit::Bytes(150));
+        assert!(
+            parts.len() == 2 && parts[0].ends_with("code\n```") && parts[1].starts_with("```\ncode"),
+            "{parts:?}"
+        );
     }
 
     #[test]

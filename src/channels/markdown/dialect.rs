@@ -31,7 +31,10 @@ impl Dialect {
     pub fn text(self, text: &str) -> String {
         match self {
             Self::TelegramHtml => escape::html(text),
-            Self::Slack | Self::MatrixHtml => escape::html(&escape::without_pings(text)),
+            Self::MatrixHtml => escape::html(&escape::without_pings(text)),
+            Self::Slack => escape::html(&Self::WhatsApp.text(text)),
+            // Neither has an escape, and three backticks open code wherever they stand.
+            Self::WhatsApp => escape::without_pings(text).replace('`', &format!("{BREAK}`{BREAK}")),
             Self::Discord => {
                 let prose = |text: &str| escape::backslashed(text, "\\*_~`|[]<");
                 escape::around_addresses(&escape::without_pings(text), prose, str::to_owned)
@@ -41,7 +44,7 @@ impl Dialect {
                     |text: &str| escape::backslashed(&escape::without_mentions(text), "\\*_~`|[]<&!$");
                 escape::around_addresses(text, prose, |address| format!("<{address}>"))
             }
-            Self::WhatsApp | Self::Plain => escape::without_pings(text),
+            Self::Plain => escape::without_pings(text),
         }
     }
 

@@ -14,6 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::stream;
+use serde_json::Value;
 use tokio::net::TcpListener;
 
 use super::peer::{Peer, Room, Seen};
@@ -56,6 +57,8 @@ pub struct Record {
     pub downloads_begun: usize,
     /// Requests that the real service refuses as malformed. Any of them fails the test.
     pub violations: Vec<String>,
+    /// Each request's name and parameters, where a public description can check them.
+    pub requests: Vec<(String, Value)>,
 }
 
 impl Record {
@@ -135,6 +138,18 @@ pub async fn listen() -> (TcpListener, String) {
 /// For as long as the test runs.
 pub fn serve(listener: TcpListener, routes: Router) {
     tokio::spawn(axum::serve(listener, routes.layer(DefaultBodyLimit::disable())).into_future());
+}
+
+/// A file of `../shared/specs`.
+pub fn public_file(name: &str) -> Value {
+    let path = format!("{}/../shared/specs/{name}", env!("CARGO_MANIFEST_DIR"));
+    serde_json::from_slice(&std::fs::read(&path).expect(&path)).unwrap()
+}
+
+/// Adds the fields of one object to another.
+pub fn with(mut object: Value, fields: Value) -> Value {
+    object.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    object
 }
 
 pub struct Field {

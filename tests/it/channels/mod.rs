@@ -7,6 +7,13 @@
 mod suite;
 
 mod cases;
+mod discord;
 mod fake;
+mod markdown;
 mod peer;
+mod readers;
 mod rig;
+mod slack;
+mod sockets;
+mod telegram;
+mod tour;

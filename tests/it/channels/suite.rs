@@ -30,6 +30,12 @@ macro_rules! conformance {
     (@reactions $a:tt $p:ty) => { conformance!(@cases $a $p, tools: an_agent_reacts); };
     (@buttons $a:tt $p:ty) => { conformance!(@cases $a $p, tools: a_click_answers_a_card); };
     (@typing $a:tt $p:ty) => { conformance!(@cases $a $p, tools: the_bot_types_while_the_agent_works); };
+    (@streaming $a:tt $p:ty) => {
+        conformance!(@cases $a $p, drafts:
+            a_draft_grows_and_the_reply_takes_its_place
+            a_draft_that_nothing_replaces_is_deleted
+            without_streaming_there_is_no_draft);
+    };
     (@faults $a:tt $p:ty) => {
         conformance!(@cases $a $p, faults:
             throttled_replies_wait_and_keep_their_order

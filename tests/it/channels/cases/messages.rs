@@ -1,6 +1,6 @@
 //! Text in and out, and the settings that every channel has.
 
-use serde_json::{Value, json};
+use nacelle_schema::link::Api;
 
 use crate::{
     channels::{
@@ -8,6 +8,7 @@ use crate::{
         rig::{INSTANCE, Rig, UNPACED, table, variable},
     },
     harness::{eventually, until},
+    model::{Answer, Model},
 };
 
 pub async fn a_message_is_answered_once_also_across_a_restart<P: Peer>() {
@@ -104,21 +105,12 @@ pub async fn other_bots_are_ignored<P: Peer>() {
 }
 
 pub async fn a_quoted_message_reaches_the_agent<P: Peer>() {
-    let rig = Rig::<P>::start().await;
-    let quote = Some(rig.echo("the original").await);
+    let model = Model::start();
+    model.script([Answer::text("the original")]);
+    let rig = Rig::<P>::with(UNPACED, &model.settings("default", Api::OpenAi)).await;
+    rig.say("hello").await;
+    let quote = Some(rig.heard("the original").await);
     rig.peer.say(Said { quote, ..Said::new(P::HOME, "about that") }).await;
-    rig.heard("about that").await;
-    let sessions = rig.broker.call("sessions list", json!({})).await;
-    let mut kept = Vec::new();
-    for session in sessions.as_array().unwrap().iter().filter_map(|session| session["id"].as_str()) {
-        let path = rig.broker.home.join("sessions").join(session).join("inbound.db");
-        let db = rusqlite::Connection::open_with_flags(path, rusqlite::OpenFlags::SQLITE_OPEN_READ_ONLY);
-        let sql = "SELECT message FROM incoming ORDER BY seq DESC";
-        kept.extend(db.and_then(|db| db.query_row(sql, [], |row| row.get::<_, String>(0))));
-    }
-    let quotes = |message: &String| {
-        let message: Value = serde_json::from_str(message).unwrap();
-        message["quote"]["text"].as_str().is_some_and(|text| text.contains("the original"))
-    };
-    assert!(kept.iter().any(quotes), "{kept:?}");
+    let asked = model.request(1).await.body["messages"].as_array().unwrap().last().unwrap().to_string();
+    assert!(asked.contains("about that") && asked.contains("the original"), "{asked}");
 }
