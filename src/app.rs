@@ -13,7 +13,7 @@ use nacelle_actors::{
 };
 
 use crate::{
-    channels::terminal::Terminal,
+    channels::{terminal::Terminal, webhook},
     command::{Commands, Held},
     config::{Secrets, Settings},
     gateway::Gateway,
@@ -32,6 +32,7 @@ pub struct Shared {
     pub terminal: Terminal,
     /// Where the HTTP server listens, if it does.
     pub http: Option<SocketAddr>,
+    pub webhooks: Arc<webhook::Listener>,
     pub(crate) extensions: OnceLock<Extensions>,
 }
 

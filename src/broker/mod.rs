@@ -83,6 +83,7 @@ impl Broker {
                 terminal: Terminal::start(hub)?,
                 gateway: Gateway::new(hub, settings.clone(), secrets.clone()),
                 http: address,
+                webhooks: channels::webhook::Listener::new(settings.webhooks.listen),
                 extensions: OnceLock::new(),
                 settings,
                 secrets,

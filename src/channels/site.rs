@@ -17,6 +17,11 @@ use crate::app::App;
 pub trait Platform: Debug + Send + Sync {
     /// Does no I/O, so that it delays no start. An error shows in `ncl status`.
     fn open(&self, site: &mut Site<'_>) -> Result<Arc<dyn Adapter>>;
+
+    /// For a `type` that stands for many platforms, whose users must not pass for each other.
+    fn channel_type<'a>(&'a self, _instance: &'a str) -> Option<&'a str> {
+        None
+    }
 }
 
 /// What one instance gets from the broker.
@@ -64,7 +69,8 @@ pub fn start(app: &App) {
             pace: settings.pace.map(Pace::per_chat).or(declared.pace),
             ..declared
         };
-        app.hub.add_channel_with(instance, settings.channel_type, capabilities, adapter);
+        let channel_type = settings.platform.channel_type(instance).unwrap_or(settings.channel_type);
+        app.hub.add_channel_with(instance, channel_type, capabilities, adapter);
     }
 }
 

@@ -73,11 +73,12 @@ fn table(rows: impl Iterator<Item = Vec<String>>) -> String {
     table.trim_fmt()
 }
 
-pub fn status(Status { version, pid, runtime, http, snapshot }: &Status) -> Result<()> {
+pub fn status(Status { version, pid, runtime, http, webhooks, snapshot }: &Status) -> Result<()> {
     let (sandboxes, http) =
         (&snapshot.sandboxes, http.map_or("off".to_owned(), |address| address.to_string()));
+    let webhooks = webhooks.map(|address| format!(", webhooks {address}")).unwrap_or_default();
     let mut sections = vec![format!(
-        "ncl {version}, pid {pid}, up since {}\nHTTP {http}\nSandboxes ({runtime}): {} of {} running, {} queued",
+        "ncl {version}, pid {pid}, up since {}\nHTTP {http}{webhooks}\nSandboxes ({runtime}): {} of {} running, {} queued",
         snapshot.started_at, sandboxes.running, sandboxes.max, sandboxes.queued
     )];
     let columns = ["kind", "live", "queue_depth", "handled", "handler_p99_micros", "panics", "restarts"];

@@ -35,6 +35,7 @@ pub struct Settings {
     pub approvals: ApprovalSettings,
     pub gateway: GatewaySettings,
     pub http: Option<HttpSettings>,
+    pub webhooks: WebhookSettings,
     #[serde(deserialize_with = "channels::read_later")]
     pub channels: BTreeMap<String, ChannelSettings>,
     pub models: BTreeMap<String, ModelSettings>,
@@ -171,6 +172,19 @@ pub struct HttpSettings {
 impl Default for HttpSettings {
     fn default() -> Self {
         Self { listen: ([127, 0, 0, 1], 7447).into() }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WebhookSettings {
+    /// Used only if a channel takes webhooks.
+    pub listen: SocketAddr,
+}
+
+impl Default for WebhookSettings {
+    fn default() -> Self {
+        Self { listen: ([127, 0, 0, 1], 7448).into() }
     }
 }
 

@@ -85,6 +85,12 @@ impl Trust {
         self.client.get_or_try_init(load).await.cloned().map_err(failed)
     }
 
+    /// What [`Trust::client`] trusts, for a library that makes its own configuration.
+    pub async fn roots(&self) -> Result<Vec<CertificateDer<'static>>> {
+        let ca_file = self.ca_file.clone();
+        blocking(move || roots(ca_file.as_deref())).await.map_err(failed)
+    }
+
     /// Passes for `host` before a sandbox.
     pub async fn server_for(&self, host: String, now: Timestamp) -> Result<Arc<ServerConfig>> {
         let issuer = self.authority().await?;

@@ -23,6 +23,7 @@ pub struct Status {
     pub pid: u32,
     pub runtime: RuntimeKind,
     pub http: Option<SocketAddr>,
+    pub webhooks: Option<SocketAddr>,
     #[serde(flatten)]
     pub snapshot: Snapshot,
 }
@@ -33,6 +34,7 @@ async fn status(call: Call, _: Nothing) -> Result<Status> {
         pid: std::process::id(),
         runtime: call.app.settings.runtime.kind,
         http: call.app.http,
+        webhooks: call.app.webhooks.address(),
         snapshot: call.hub().snapshot().await?,
     })
 }

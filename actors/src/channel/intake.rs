@@ -17,7 +17,7 @@ use crate::{
 pub(super) const INTAKE_PERMITS: usize = 1024;
 const PERMIT_BYTES: usize = 128 << 10;
 const MAX_ID: usize = 512;
-const MAX_ATTACHMENTS: usize = 20;
+pub const MAX_ATTACHMENTS: usize = 20;
 
 /// An adapter's way in.
 #[derive(Clone)]

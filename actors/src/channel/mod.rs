@@ -21,7 +21,7 @@ use nacelle_schema::{Result, SessionId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
 
-pub use self::intake::Intake;
+pub use self::intake::{Intake, MAX_ATTACHMENTS};
 use self::{courier::Courier, intake::INTAKE_PERMITS, scene::Spot};
 use crate::{
     Hub,

@@ -7,9 +7,15 @@
 mod suite;
 
 mod cases;
+mod daemon;
 mod discord;
+mod email;
+mod external;
 mod fake;
+mod github;
+mod irc;
 mod markdown;
+mod matrix;
 mod peer;
 mod readers;
 mod rig;
@@ -17,3 +23,5 @@ mod slack;
 mod sockets;
 mod telegram;
 mod tour;
+mod webhook;
+mod whatsapp;

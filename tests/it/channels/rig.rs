@@ -16,7 +16,7 @@ pub struct Rig<P> {
 }
 
 pub fn variable(instance: &str, key: &str) -> String {
-    format!("{instance}_{}", key.trim_end_matches("_env")).to_uppercase()
+    format!("{instance}_{}", key.trim_end_matches("_env")).replace('.', "_").to_uppercase()
 }
 
 pub fn table<P: Peer>(peer: &P, instance: &str, keys: &str) -> String {

@@ -107,7 +107,7 @@ impl Broker {
     /// Replaces the settings. They apply from the next start.
     pub fn configure(&self, settings: &str) {
         let mut all =
-            "timezone = 'UTC'\nruntime.kind = 'builtin'\nhttp.listen = '127.0.0.1:0'".parse().unwrap();
+            "timezone = 'UTC'\nruntime.kind = 'builtin'\nhttp.listen = '127.0.0.1:0'\nwebhooks.listen = '127.0.0.1:0'".parse().unwrap();
         merge(&mut all, settings.parse().unwrap());
         std::fs::write(self.home.join("nacelle.toml"), all.to_string()).unwrap();
     }
