@@ -5,7 +5,7 @@
 macro_rules! keyword {
     ($(#[$meta:meta])* $vis:vis enum $name:ident { $($(#[$attr:meta])* $variant:ident = $word:literal),+ $(,)? }) => {
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        #[derive(serde::Serialize, serde::Deserialize, clap::ValueEnum)]
+        #[derive(serde::Serialize, clap::ValueEnum)]
         $(#[$meta])*
         $vis enum $name {
             $($(#[$attr])* #[serde(rename = $word)] #[value(name = $word)] $variant),+
@@ -18,6 +18,15 @@ macro_rules! keyword {
 
             pub fn from_word(word: &str) -> Option<Self> {
                 match word { $($word => Some(Self::$variant),)+ _ => None }
+            }
+        }
+
+        /// In any letter case, since people type these into settings.
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+                let word = String::deserialize(deserializer)?;
+                Self::from_word(&word.to_ascii_lowercase())
+                    .ok_or_else(|| serde::de::Error::unknown_variant(&word, &[$($word),+]))
             }
         }
 

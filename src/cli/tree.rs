@@ -32,7 +32,8 @@ fn with_children(parent: Command, path: &str, commands: &Commands) -> Command {
     let verbs = commands.verbs.iter().filter_map(|verb| {
         let (command, about) = (Command::new(name(verb.path)?), verb.about?);
         let example = format!("Example:\n  ncl {} {}", verb.path, verb.example);
-        Some((verb.flags)(command).about(about).long_about(None).after_help(example.trim_end().to_owned()))
+        let command = (verb.flags)(command).mut_args(|arg| arg.ignore_case(true));
+        Some(command.about(about).long_about(None).after_help(example.trim_end().to_owned()))
     });
     let resources = commands.resources.iter();
     let resources = resources.filter_map(|&(child, about)| {

@@ -308,9 +308,9 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_reads_the_same() {
-        let text = "\u{feff}timezone = \"europe/berlin\"\r\n\r\n[runtime]\r\nidle_timeout = \"90s\"\r\n";
+        let text = "\u{feff}timezone = \"europe/berlin\"\r\n\r\n[runtime]\r\nkind = \"Docker\"\r\nidle_timeout = \"90s\"\r\n";
         let settings = Settings::parse(text).unwrap();
-        assert_eq!(settings.timezone.0, Tz::Europe__Berlin);
+        assert_eq!((settings.timezone.0, settings.runtime.kind), (Tz::Europe__Berlin, RuntimeKind::Docker));
         assert_eq!(settings.runtime.idle_timeout, Duration::from_secs(90));
     }
 }

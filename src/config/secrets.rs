@@ -22,7 +22,10 @@ impl Secrets {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        if let Some(index) = text.lines().position(has_bare_dollar) {
+            refuse!(Invalid, "line {}: a value with $ must be in single quotes", index + 1);
+        }
         let mut values = HashMap::new();
         for entry in dotenvy::from_read_iter(text.as_bytes()) {
             match entry {
@@ -57,6 +60,17 @@ impl Secrets {
     }
 }
 
+/// The library would take it for a variable, and silently drop that part of a password.
+fn has_bare_dollar(line: &str) -> bool {
+    let value = line
+        .split_once('=')
+        .filter(|_| !line.trim_start().starts_with('#'))
+        .map_or("", |(_, value)| value.trim());
+    let uncommented =
+        if value.starts_with('"') { value } else { value.split(" #").next().unwrap_or_default() };
+    !value.starts_with('\'') && uncommented.contains('$')
+}
+
 #[cfg(test)]
 mod tests {
     use secrecy::ExposeSecret;
@@ -69,6 +83,15 @@ mod tests {
             Secrets::parse("\u{feff}NCL_A=b # note\r\n\r\nNCL_B=\"a#b\"\r\nexport NCL_C=1\r\n").unwrap();
         for (name, value) in [("NCL_A", "b"), ("NCL_B", "a#b"), ("NCL_C", "1")] {
             assert_eq!(secrets.get(name).unwrap().expose_secret(), value);
+        }
+    }
+
+    #[test]
+    fn a_dollar_is_kept_or_refused_but_never_dropped() {
+        let secrets = Secrets::parse("# A=$1\rNCL_A='pa$s'\rNCL_B=x # costs $5").unwrap();
+        assert_eq!(secrets.get("NCL_A").unwrap().expose_secret(), "pa$s");
+        for bad in ["\nA=pa$s", "\nA=\"pa #$s\""] {
+            assert!(Secrets::parse(bad).unwrap_err().message.starts_with("line 2: a value with $"));
         }
     }
 
