@@ -32,7 +32,7 @@ fn with_children(parent: Command, path: &str, commands: &Commands) -> Command {
     let verbs = commands.verbs.iter().filter_map(|verb| {
         let (command, about) = (Command::new(name(verb.path)?), verb.about?);
         let example = format!("Example:\n  ncl {} {}", verb.path, verb.example);
-        let command = (verb.flags)(command).mut_args(|arg| arg.ignore_case(true));
+        let command = (verb.flags)(command).mut_args(any_case);
         Some(command.about(about).long_about(None).after_help(example.trim_end().to_owned()))
     });
     let resources = commands.resources.iter();
@@ -64,4 +64,9 @@ pub(super) fn with_id_as_positional(args: impl Iterator<Item = OsString>) -> Vec
     };
     args.extend(id.into_iter().flat_map(|id| ["--".into(), id]));
     args
+}
+
+fn any_case(arg: Arg) -> Arg {
+    let has_value = arg.get_action().takes_values();
+    arg.ignore_case(has_value)
 }
