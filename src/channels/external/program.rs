@@ -8,7 +8,7 @@ use std::{
 };
 
 use dashmap::DashMap;
-use futures_util::{FutureExt, SinkExt, StreamExt, stream::FuturesOrdered};
+use futures_util::{FutureExt, SinkExt, StreamExt, future::maybe_done, stream::FuturesOrdered};
 use nacelle_actors::{
     adapter::{Class, Failure},
     channel::Intake,
@@ -112,14 +112,14 @@ impl Program {
         };
         let (mut last_words, room) = (String::new(), Semaphore::new(WINDOW_BYTES));
         let (events, arrivals) = mpsc::channel(WINDOW);
-        let mut log = Box::pin(async {
+        // It is awaited twice, and may end the first time.
+        let mut log = Box::pin(maybe_done(async {
             let mut errors = lines(errors, MAX_LINE);
             while let Some(Ok(text)) = errors.next().await {
                 last_words = self.redact(&String::from_utf8_lossy(&text));
                 tracing::info!(channel = self.instance, "{last_words}");
             }
-        })
-        .fuse();
+        }));
         let stated = tokio::select! {
             stated = self.read(output, intake, line, &room, events) => stated,
             () = async {
