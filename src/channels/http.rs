@@ -31,7 +31,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::transcript::{Entry, EntryFile, Listener, Signal, Transcript};
+use super::transcript::{Entry, EntryFile, Listener, Signal, Transcript, Which};
 use crate::{app::App, config::suggest_key, http::HttpError};
 
 pub const CHANNEL: &str = "http";
@@ -269,7 +269,7 @@ async fn get_messages(
         return Ok(Sse::new(events).keep_alive(sse::KeepAlive::default()).into_response());
     }
     loop {
-        let messages = transcript.page(&chat, after).await?;
+        let messages = transcript.page(&chat, after, Which::All).await?;
         let delivered = async { while !matches!(listener.next().await, Signal::Delivered) {} };
         if !messages.is_empty() || tokio::time::timeout_at(deadline, delivered).await.is_err() {
             return Ok(Json(Page { messages }).into_response());
@@ -298,7 +298,7 @@ impl Feed {
             };
             return Ok(self.activity.then(event).into_iter().collect());
         }
-        let page = self.transcript.page(&self.chat, self.after).await?;
+        let page = self.transcript.page(&self.chat, self.after, Which::All).await?;
         self.behind = !page.is_empty();
         self.after = page.last().map_or(self.after, |last| last.cursor);
         page.iter()

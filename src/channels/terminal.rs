@@ -23,7 +23,7 @@ use nacelle_schema::{
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 
-use super::transcript::{Entry, EntryFile, Signal, Transcript};
+use super::transcript::{Entry, EntryFile, Signal, Transcript, Which};
 use crate::{
     arguments,
     command::{Call, Commands},
@@ -158,10 +158,16 @@ async fn open_chat(call: &Call, group: Option<&str>) -> Result<String> {
 }
 
 /// Sends the entries after `cursor` that `wanted` accepts, and marks them as shown.
-async fn relay(call: &Call, chat: &str, cursor: &mut i64, wanted: impl Fn(&Entry) -> bool) -> Result<()> {
+async fn relay(
+    call: &Call,
+    chat: &str,
+    cursor: &mut i64,
+    which: Which,
+    wanted: impl Fn(&Entry) -> bool,
+) -> Result<()> {
     let transcript = &call.app.terminal.transcript;
     loop {
-        let page = transcript.page(chat, *cursor).await?;
+        let page = transcript.page(chat, *cursor, which).await?;
         let Some(last) = page.last() else { return Ok(()) };
         *cursor = last.cursor;
         for entry in page.into_iter().filter(&wanted) {
@@ -193,10 +199,10 @@ async fn chat(call: Call, args: Say) -> Result<TurnEnd> {
         tokio::select! {
             biased;
             signal = listener.next() => match signal {
-                Signal::Delivered => relay(&call, &chat, &mut cursor, own).await?,
+                Signal::Delivered => relay(&call, &chat, &mut cursor, Which::All, own).await?,
                 Signal::Presence { presence, .. } => call.emit(&ChatEvent::Presence(presence)).await?,
             },
-            end = &mut end => return relay(&call, &chat, &mut cursor, own).await.and(end),
+            end = &mut end => return relay(&call, &chat, &mut cursor, Which::All, own).await.and(end),
             () = call.abandoned() => return Ok(TurnEnd { outcome: TurnOutcome::Silent, reason: None }),
         }
     }
@@ -233,7 +239,7 @@ async fn follow(call: Call, args: Follow) -> Result<()> {
     let chat = open_chat(&call, args.group.as_deref()).await?;
     let (mut listener, mut cursor) = (call.app.terminal.transcript.listen(&chat), 0);
     loop {
-        relay(&call, &chat, &mut cursor, |_| true).await?;
+        relay(&call, &chat, &mut cursor, Which::Unread, |_| true).await?;
         tokio::select! {
             () = async { while !matches!(listener.next().await, Signal::Delivered) {} } => {}
             () = call.abandoned() => return Ok(()),

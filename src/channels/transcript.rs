@@ -59,6 +59,13 @@ pub enum EntryFile {
     Saved { name: String, path: std::path::PathBuf },
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Which {
+    All,
+    /// Those that no terminal has shown.
+    Unread,
+}
+
 #[derive(Debug, Clone)]
 pub enum Signal {
     /// There may be new entries.
@@ -139,13 +146,14 @@ impl Transcript {
         }
     }
 
-    /// The next entries that no terminal has shown, oldest first.
-    pub async fn page(&self, chat: &str, after: i64) -> Result<Vec<Entry>> {
+    /// The next entries, oldest first.
+    pub async fn page(&self, chat: &str, after: i64, which: Which) -> Result<Vec<Entry>> {
         let chat = chat.to_owned();
         let page = move |db: &rusqlite::Connection| {
-            let sql = "SELECT cursor, entry FROM delivered WHERE chat = ? AND cursor > ? AND NOT shown ORDER BY cursor";
+            let sql = "SELECT cursor, entry FROM delivered WHERE chat = ? AND cursor > ? AND (? OR NOT shown) ORDER BY cursor";
             let mut statement = db.prepare_cached(sql)?;
-            let (mut rows, mut page, mut bytes) = (statement.query(params![chat, after])?, Vec::new(), 0);
+            let (mut rows, mut page, mut bytes) =
+                (statement.query(params![chat, after, which == Which::All])?, Vec::new(), 0);
             while page.len() < PAGE_ROWS
                 && bytes < PAGE_BYTES
                 && let Some(row) = rows.next()?

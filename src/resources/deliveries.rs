@@ -82,6 +82,21 @@ fn listed(call: &Call, session_id: SessionId, delivery: Delivery) -> Listed {
     }
 }
 
+/// Stands for a session's rows, so that one broken file neither hides them nor fails the whole list.
+fn unreadable(call: &Call, session_id: SessionId) -> Listed {
+    Listed {
+        id: Uuid::nil(),
+        status: Status::Pending,
+        what: format!("Whatever session {session_id} holds"),
+        text: None,
+        attempts: 0,
+        error: Some("it cannot be read: `ncl status` says why".into()),
+        created_at: call.now(),
+        retry_at: None,
+        session_id,
+    }
+}
+
 /// Each session that may have undelivered rows. One that failed just now is still live.
 async fn candidates(hub: &Hub) -> Result<BTreeSet<SessionId>> {
     hub.central
@@ -97,12 +112,13 @@ async fn list(call: Call, args: List) -> Result<Vec<Listed>> {
     }
     let mut all = Vec::new();
     for id in candidates(call.hub()).await? {
-        let rows = match call.hub().session(id.clone()).read(outgoing::undelivered).await {
-            Err(error) if error.code == Code::NotFound => continue,
-            rows => rows?.into_iter().filter(|row| args.status.is_none_or(|status| status == row.status)),
-        };
-        all.extend(rows.map(|row| listed(&call, id.clone(), row)));
+        match call.hub().session(id.clone()).read(outgoing::undelivered).await {
+            Ok(rows) => all.extend(rows.into_iter().map(|row| listed(&call, id.clone(), row))),
+            Err(error) if error.code == Code::NotFound => {}
+            Err(_) => all.push(unreadable(&call, id)),
+        }
     }
+    all.retain(|listed| args.status.is_none_or(|status| status == listed.status));
     all.sort_by_key(|listed| listed.created_at);
     Ok(all)
 }

@@ -87,7 +87,15 @@ async fn get(call: Call, args: Which) -> Result<Arc<Agent>> {
 }
 
 async fn create(call: Call, args: Create) -> Result<Agent> {
-    let folder = args.folder.map_or_else(|| slug(&args.name, "agent").parse(), Ok)?;
+    let folder = args.folder.clone().map_or_else(|| slug(&args.name, "agent").parse(), Ok)?;
+    let is_left_over =
+        call.any_agent(folder.as_str()).is_err() && call.hub().home.workspace(&folder).exists();
+    if is_left_over && args.folder.is_none() {
+        refuse!(
+            Conflict,
+            "groups/{folder} still has a deleted agent's files: add `--folder {folder}` to take them over, or name another folder"
+        );
+    }
     let now = call.now();
     call.write(move |db| {
         let id = agents::create(db, args.name, folder, now)?.id;

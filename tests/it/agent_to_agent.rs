@@ -169,3 +169,15 @@ async fn a_created_agent_needs_approval_and_gets_no_more_than_its_parent() {
     assert_eq!(broker.list(&format!("destinations list --group {}", child["id"])).await[0]["target"], "main");
     assert!(broker.text("destinations list --group main").await.contains("scout"));
 }
+
+#[tokio::test]
+async fn a_held_message_needs_its_destination_when_it_is_approved() {
+    let broker = Broker::start("").await;
+    prepare(&broker).await;
+    broker.ncl("policies set --from main --to b --approver http:judge").await;
+    send(&broker, "held").await;
+    let id = broker.heard("judge", "held").await["card"]["id"].take();
+    broker.ncl("destinations remove --group main --local-name b").await;
+    broker.refuses(&format!("approvals approve {id}"), 1, "no longer has a destination").await;
+    assert!(received(&broker, "b").await.is_empty());
+}

@@ -214,3 +214,27 @@ async fn a_pairing_code_works_once_in_its_time_whatever_strangers_guess() {
     assert_eq!(owners, ["cli:operator", "http:boss", "http:ann"]);
     broker.stop().await;
 }
+
+#[tokio::test]
+async fn a_bare_answer_that_is_delivered_again_does_not_answer_the_next_card() {
+    let broker = served().await;
+    broker.chat("team", "request_approval", "main", "").await;
+    let allow = json!({ "chat": "boss", "sender": "boss", "text": "allow", "direct": true, "id": "x1" });
+    broker.post(mention("team", "ann", "first")).await;
+    broker.heard("boss", "http:ann").await;
+    broker.post(allow.clone()).await;
+    broker.heard("team", "first").await;
+    broker.post(mention("team", "eve", "second")).await;
+    broker.heard("boss", "http:eve").await;
+    assert_eq!(broker.post(allow).await["outcome"], "duplicate");
+    assert_eq!(broker.list("approvals list").await.len(), 1);
+}
+
+#[tokio::test]
+async fn denying_a_chat_that_was_wired_meanwhile_leaves_it_asking() {
+    let broker = served().await;
+    broker.post(mention("team", "ann", "first")).await;
+    broker.wire("team", "main", "").await;
+    broker.ncl(&format!("approvals deny {}", broker.list("approvals list").await[0]["id"])).await;
+    assert_eq!(broker.post(mention("team", "eve", "second")).await["outcome"], "awaiting_approval");
+}

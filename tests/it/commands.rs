@@ -165,4 +165,5 @@ async fn a_forced_deletion_erases_sessions_and_keeps_the_workspace() {
     assert!(broker.runners().is_empty() && broker.workspace("main").join("kept").exists());
     assert_eq!(std::fs::read_dir(broker.home.join("sessions")).unwrap().count(), 0);
     assert_eq!(broker.say("main", "ann", "hi").await["outcome"], "dropped");
+    broker.refuses("groups create --name Main", 1, "a deleted agent's files").await;
 }

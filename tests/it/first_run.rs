@@ -119,3 +119,14 @@ async fn the_http_chat_main_answers_anyone_but_runs_commands_only_for_admins() {
     );
     assert_eq!(mode(broker.home.join("ncl.sock")), 0o600);
 }
+
+#[tokio::test]
+async fn a_turn_prints_its_reply_even_if_another_terminal_has_shown_it() {
+    let broker = Broker::start("").await;
+    let mut follower = tokio::net::UnixStream::connect(broker.home.join("ncl.sock")).await.unwrap();
+    follower.write_all(b"{\"command\":\"chat follow\"}\n").await.unwrap();
+    tokio::spawn(async move { tokio::io::copy(&mut follower, &mut tokio::io::sink()).await });
+    for number in 0..100 {
+        assert_eq!(broker.text(&format!("chat {number}")).await, format!("{number}\n"));
+    }
+}

@@ -261,3 +261,16 @@ async fn a_call_that_is_sent_again_asks_once() {
     assert_eq!(runner.call(call.clone()).await, runner.call(call).await);
     assert_eq!(broker.list("approvals list").await.len(), 1);
 }
+
+#[tokio::test]
+async fn stop_takes_back_its_senders_waiting_messages_and_counts_once() {
+    let (broker, mut starts) = Broker::with_stand_in("").await;
+    let stop = json!({ "chat": "main", "sender": "ann", "text": "/stop", "id": "s1" });
+    broker.say("main", "ann", "never mind").await;
+    broker.say("main", "bob", "mine").await;
+    assert_eq!(broker.post(stop.clone()).await["reason"], "stopped");
+    broker.say("main", "ann", "later").await;
+    assert_eq!(broker.post(stop).await["outcome"], "duplicate");
+    let (_runner, turn) = starts.turn().await;
+    assert_eq!((offered(&turn), turn.context.len()), (vec!["mine", "later"], 0));
+}

@@ -1,13 +1,11 @@
 //! Every integration test, in one binary, since linking is what is slow.
 
-#[allow(dead_code)]
 mod harness;
 mod model;
 
 mod agent;
 mod agent_to_agent;
 mod approvals;
-#[allow(dead_code, unused_imports, unused_macros)]
 mod channels;
 mod commands;
 mod delivery;

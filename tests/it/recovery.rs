@@ -160,3 +160,19 @@ async fn a_closed_session_finishes_its_work_and_the_next_message_starts_afresh()
     assert!(!broker.home.join("sessions").join(sessions[1]["id"].as_str().unwrap()).exists());
     assert_eq!(broker.ask("third").await, "third");
 }
+
+#[tokio::test]
+async fn a_session_that_cannot_be_opened_refuses_its_mail_and_is_reported_until_it_can() {
+    let mut broker = Broker::start("").await;
+    let file = stopped_session(&mut broker).await.join("inbound.db");
+    std::fs::remove_file(&file).and_then(|()| std::fs::create_dir(&file)).unwrap();
+    broker.serve().await;
+    let message = json!({ "chat": "main", "sender": "ann", "text": "hi" });
+    let refused = broker.request(reqwest::Method::POST, "/v1/messages").json(&message).send().await.unwrap();
+    assert_eq!(refused.status(), 503);
+    until("status shows it", async || broker.text("status").await.contains("cannot be opened")).await;
+    assert!(broker.text("deliveries list").await.contains("cannot be read"));
+    std::fs::remove_dir(file).unwrap();
+    until("it recovers unaided", async || broker.status().await["problems"] == json!([])).await;
+    assert_eq!(broker.ask("after").await, "after");
+}

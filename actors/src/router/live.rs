@@ -10,7 +10,10 @@ use nacelle_schema::{
     db::Durability,
     entities::{Session, SessionKey, SessionStatus},
 };
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::AbortOnDropHandle,
+};
 
 use super::Mail;
 use crate::{
@@ -44,7 +47,8 @@ pub(super) struct LiveSessions {
     active: HashMap<SessionKey, SessionId>,
     /// Mail for sessions that are being looked up and marked.
     opening: HashMap<Address, Vec<Request>>,
-    crashes: HashMap<SessionId, u32>,
+    /// Crashes in a row, and the one task that opens the session again.
+    crashes: HashMap<SessionId, (u32, AbortOnDropHandle<()>)>,
     drains: Vec<Reply<()>>,
 }
 
@@ -119,7 +123,7 @@ impl LiveSessions {
     pub fn ended(&mut self, id: SessionId) {
         self.retire(&id);
         let Some(Live { state, held, halts, .. }) = self.live.remove(&id) else { return };
-        let crashes = self.crashes.remove(&id).unwrap_or(0);
+        let crashes = self.crashes.remove(&id).map_or(0, |(crashes, _)| crashes);
         match state {
             State::Evicted { due } => {
                 self.hub.central.write_unwatched(move |db| sessions::release(db, &id, due))
@@ -134,18 +138,18 @@ impl LiveSessions {
 
     /// New mail opens it sooner.
     fn restart(&mut self, id: SessionId, crashes: u32) {
-        self.crashes.insert(id.clone(), crashes);
-        let hub = self.hub.clone();
-        actix_rt::spawn(async move {
+        let (hub, crashed) = (self.hub.clone(), id.clone());
+        let reopening = actix_rt::spawn(async move {
             for failures in crashes.. {
                 tokio::time::sleep(backoff(Duration::from_millis(50), failures)).await;
                 hub.metrics.of(ActorKind::Session).restarted();
-                // Any other error is the session's own next end, or its deletion.
+                // Any other error means that it has been deleted.
                 if !hub.session(id.clone()).wake().await.is_err_and(|error| error.code == Code::Unavailable) {
                     return;
                 }
             }
         });
+        self.crashes.insert(crashed, (crashes, AbortOnDropHandle::new(reopening)));
     }
 
     pub fn drain(&mut self, reply: Reply<()>) {

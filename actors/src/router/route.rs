@@ -183,6 +183,11 @@ struct Routing<'a> {
 }
 
 impl Routing<'_> {
+    /// Namespaced by chat. Each agent has sessions of its own.
+    fn row_id(&self) -> String {
+        format!("{}:{}", self.chat.id, self.inbound.event.id)
+    }
+
     async fn apply(&mut self, rule: &Rule, known: &mut Known) -> Result<Queued> {
         let (wiring, event) = (&rule.wiring, &self.inbound.event);
         let thread = engage::thread(event, wiring, self.channel.capabilities.threads);
@@ -270,7 +275,18 @@ impl Routing<'_> {
             }
             Command::Stop => {
                 let session = self.hub.session(engage::session_key(wiring, place.thread.as_deref()));
-                match session.interrupt((!admin).then(|| user.clone())).await? {
+                let row = NewRow {
+                    id: self.row_id(),
+                    trigger: false,
+                    origin: Asker::Chat(place.clone()).into(),
+                    message: Message {
+                        sender: self.inbound.sender(admin),
+                        text: "/stop".into(),
+                        ..Message::default()
+                    },
+                };
+                match session.stop(row).await? {
+                    Stop::Repeated => return Ok(decided(Disposition::Duplicate, "stopped")),
                     Stop::Stopped => ("stopped", "Stopped."),
                     Stop::NothingRunning => ("nothing_running", "Nothing is running."),
                     Stop::Denied => {
@@ -314,7 +330,7 @@ impl Routing<'_> {
             text: preview(&quote.text, 4000).into_owned(),
         };
         let mut row = NewRow {
-            id: format!("{}:{}", self.chat.id, event.id),
+            id: self.row_id(),
             trigger: trigger.is_some(),
             origin,
             message: Message {

@@ -33,7 +33,7 @@ pub(crate) fn start(hub: &Hub, record: Arc<entities::Session>, stop: Cancellatio
         let lived = std::panic::AssertUnwindSafe(live(&shared, &record, desk, stop)).catch_unwind().await;
         match lived {
             Ok(Err(error)) if error.code == Code::Corrupt => set_aside(&shared, &record, error).await,
-            Ok(Err(error)) => tracing::error!(session = %record.id, "cannot open: {error}"),
+            Ok(Err(error)) => shared.problem(cannot_open(&record), error),
             // The panic has been printed, and the router restarts the session.
             Ok(Ok(())) | Err(_) => {}
         }
@@ -56,6 +56,7 @@ async fn live(
         }
         opened => opened?,
     };
+    hub.resolved(cannot_open(record));
     let (keeper, returned) = oneshot::channel();
     let (corrupt, mut damage) = oneshot::channel();
     let container = Desk::new(hub.metrics.of(ActorKind::Container));
@@ -91,6 +92,10 @@ async fn live(
         blocking(move || drop(writer)).await;
     }
     damage.try_recv().map_or(Ok(()), Err)
+}
+
+fn cannot_open(record: &entities::Session) -> String {
+    format!("session {} cannot be opened", record.id)
 }
 
 async fn open(dir: &SessionDir) -> Result<Writer> {

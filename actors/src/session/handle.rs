@@ -63,6 +63,8 @@ pub enum Stop {
     Stopped,
     NothingRunning,
     Denied,
+    /// This `/stop` has been obeyed before.
+    Repeated,
 }
 
 pub(crate) enum Request {
@@ -170,6 +172,25 @@ impl SessionHandle {
             }
             None => Ok(false),
         })
+    }
+
+    /// Obeys a `/stop`, given as a row so that it counts once. If no turn is running yet, it takes back
+    /// its sender's messages that wait for one.
+    pub async fn stop(&self, row: NewRow) -> Result<Stop> {
+        let (sender, route, now) = (row.message.sender.clone(), row.origin.route(), self.hub.clock.now());
+        let by = (!sender.admin).then(|| sender.id.parse()).transpose()?;
+        if !self.write(move |db| incoming::insert_settled(db, &row, now)).await? {
+            return Ok(Stop::Repeated);
+        }
+        match self.interrupt(by.clone()).await? {
+            Stop::NothingRunning => {}
+            stop => return Ok(stop),
+        }
+        if !self.write(move |db| incoming::stop_waiting(db, &route, &sender.id)).await? {
+            return Ok(Stop::NothingRunning);
+        }
+        // They may have been offered meanwhile.
+        self.interrupt(by).await.map(|_| Stop::Stopped)
     }
 
     /// Stops its sandbox at no cost to any row. Pending work starts a new one.

@@ -20,6 +20,10 @@ pub fn once<T: Serialize + DeserializeOwned>(
     Ok(result)
 }
 
+pub fn has_happened(db: &Connection, id: &str) -> Result<bool> {
+    db.exists("SELECT 1 FROM effects WHERE id = ?", [id])
+}
+
 pub(crate) fn prune(db: &Connection, before: Timestamp) -> Result<()> {
     db.run("DELETE FROM effects WHERE at < ?", [before]).map(drop)
 }

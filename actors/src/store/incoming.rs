@@ -55,6 +55,22 @@ pub fn insert(db: &Connection, row: &NewRow, now: Timestamp) -> Result<bool> {
     Ok(db.run(sql, params![row.id, now, row.trigger, route, alone, row.origin, row.message])? > 0)
 }
 
+/// For a message that the broker itself handles. False if the id was there already.
+pub(crate) fn insert_settled(db: &Connection, row: &NewRow, now: Timestamp) -> Result<bool> {
+    let new = insert(db, row, now)?;
+    if new {
+        set_outcome(db, db.last_insert_rowid(), Outcome::Silent)?;
+    }
+    Ok(new)
+}
+
+/// Settles one sender's pending triggers on a chat's route. False if there were none.
+pub(crate) fn stop_waiting(db: &Connection, route: &str, sender: &str) -> Result<bool> {
+    let sql = "UPDATE incoming SET outcome = 'stopped'
+               WHERE outcome IS NULL AND trigger = 1 AND route = ? AND message ->> '$.sender.id' = ?";
+    Ok(db.run(sql, [route, sender])? > 0)
+}
+
 pub fn by_id(db: &Connection, id: &str) -> Result<Option<Stored>> {
     Ok(select(db, "WHERE id = ?", [id])?.pop())
 }

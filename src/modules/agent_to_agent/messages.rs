@@ -7,7 +7,7 @@ use nacelle_actors::{
     envelope::{Asker, Chain, Origin, ReturnPath, ToAgent},
     registry::Action,
     session::Address,
-    store::{effects, files::NewFile, incoming::NewRow, sessions},
+    store::{agents, effects, files::NewFile, incoming::NewRow, sessions},
 };
 use nacelle_schema::{
     Code, Result,
@@ -85,7 +85,14 @@ pub(super) async fn send(app: App, Action { id, session, origin, args }: Action)
 pub(super) async fn release(app: App, approval: Approval) -> Result<Applied> {
     let approved = approval.status == Status::Approved;
     if approved {
-        deliver(&app.hub, approval.payload()?).await?;
+        let letter: Letter = approval.payload()?;
+        let (from, to) = (letter.from.agent.clone(), letter.to.agent.clone());
+        let destination =
+            app.hub.central.read(move |db| agents::destination_to(db, &from, to.as_str())).await?;
+        if destination.is_none() && letter.to.path.is_none() {
+            refuse!(Forbidden, "the sender no longer has a destination for that agent");
+        }
+        deliver(&app.hub, letter).await?;
     }
     Ok(Applied { result: String::new(), quiet: approved })
 }

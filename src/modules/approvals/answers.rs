@@ -6,12 +6,19 @@ use nacelle_actors::{
     adapter::Click,
     envelope::Place,
     router::{Disposition, Inbound, Receipt},
-    store::agents,
+    store::{agents, effects},
 };
 use nacelle_schema::{Code, Result};
 
 use super::store::{self, Approval, DENY, Decision, NEW, Status};
 use crate::app::App;
+
+const REASON: &str = "approval_answer";
+
+/// A bare option names no card, so if it is delivered again it must not answer the next one.
+fn effect_of(inbound: &Inbound) -> String {
+    format!("answer {:?}", (&inbound.instance, &inbound.event.chat, &inbound.event.id))
+}
 
 /// Anyone else's answer is left unclaimed, so that they learn nothing.
 pub(super) async fn clicked(app: App, (inbound, click): (Arc<Inbound>, Click)) -> Result<Option<Receipt>> {
@@ -45,10 +52,15 @@ pub(super) async fn typed(app: App, inbound: Arc<Inbound>) -> Result<Option<Rece
         return Ok(None);
     }
     let Some(entry) = app.hub.directory.chat_at(&inbound.instance, &event.chat) else { return Ok(None) };
+    let effect = effect_of(&inbound);
     let open = move |db: &rusqlite::Connection| {
-        Ok((store::awaiting_name_from(db, &user)?, store::pending_in(db, &entry.chat.id)?))
+        let repeated = effects::has_happened(db, &effect)?;
+        Ok((repeated, store::awaiting_name_from(db, &user)?, store::pending_in(db, &entry.chat.id)?))
     };
-    let (unnamed, mut cards) = app.hub.central.read(open).await?;
+    let (repeated, unnamed, mut cards) = app.hub.central.read(open).await?;
+    if repeated {
+        return Ok(Some(Receipt::new(Disposition::Duplicate, REASON)));
+    }
     cards.retain(|card| card.may_be_decided_by(&app, &inbound.user));
     if let [card] = cards.as_slice()
         && let Some(option) = card.card.option(text)
@@ -72,7 +84,12 @@ async fn decide(
     let (id, now) = (approval.id.clone(), app.hub.clock.now());
     let decision =
         Decision { choice: choice.to_owned(), name, by: inbound.user.clone(), at: now, apply_at: now };
-    let text = match app.hub.central.write(move |db| store::decide(db, &id, decision)).await {
+    let effect = effect_of(inbound);
+    let record = move |db: &rusqlite::Connection| {
+        effects::once(db, &effect, now, |_| Ok(()))?;
+        store::decide(db, &id, decision)
+    };
+    let text = match app.hub.central.write(record).await {
         Ok(Approval { status: Status::Pending, .. }) => {
             "What shall the new agent be called? Send its name as a direct message.".into()
         }
@@ -85,7 +102,6 @@ async fn decide(
 }
 
 async fn reply(app: &App, inbound: &Inbound, text: &str) -> Result<Option<Receipt>> {
-    const REASON: &str = "approval_answer";
     match app.hub.directory.chat_at(&inbound.instance, &inbound.event.chat) {
         Some(entry) => {
             let place = Place { chat: entry.chat.id.clone(), thread: inbound.event.thread.clone() };

@@ -158,6 +158,9 @@ pub(super) async fn connect_chat(app: App, approval: Approval) -> Result<Applied
                 directory.agent_named(folder).ok_or_else(|| no_such("agent", folder, "groups"))?
             }
             (None, Some(name)) => agents::create_named(db, name, now)?.into(),
+            (None, None) if !chats::wirings_of(db, &chat.id)?.is_empty() => {
+                return Ok("The message is dropped. The chat has been wired meanwhile, and stays so.".into());
+            }
             (None, None) => {
                 return Chat { rejected: true, ..chat }.update(db).map(|()| "The chat is silenced.".into());
             }
