@@ -85,17 +85,17 @@ async fn advance(app: &App, id: String) -> Result<Option<Approval>> {
     };
     match approval.status {
         Status::Pending => {
-            let chat = send_card(app, &approval).await?;
-            app.hub.central.write(move |db| store::card_sent(db, &approval.id, chat)).await
+            send_card(app, &approval).await?;
+            app.hub.central.write(move |db| store::card_sent(db, &approval.id)).await
         }
         _ if approval.result.is_some() => Ok(Some(approval)),
         _ => conclude(app, approval).await,
     }
 }
 
-async fn send_card(app: &App, approval: &Approval) -> Result<Option<nacelle_schema::ChatId>> {
+async fn send_card(app: &App, approval: &Approval) -> Result<()> {
     if approval.silent {
-        return Ok(None);
+        return Ok(());
     }
     let is_up = |place: &Place| {
         let channel =
@@ -104,20 +104,15 @@ async fn send_card(app: &App, approval: &Approval) -> Result<Option<nacelle_sche
     };
     for approver in approval.approvers(app) {
         if let Some(place) = app.hub.direct_chat(&approver).await?.filter(is_up) {
-            let (id, chat) = (stable_id(&["card", &approval.id]), place.chat.clone());
-            app.hub
-                .say(
-                    id,
-                    place,
-                    None,
-                    Content { card: Some(approval.card.clone()), ..Content::text(&approval.text) },
-                )
-                .await?;
-            return Ok(Some(chat));
+            // First, since a bare answer finds its card by the chat.
+            let (id, chat) = (approval.id.clone(), place.chat.clone());
+            app.hub.central.write(move |db| store::set_card_chat(db, &id, &chat)).await?;
+            let card = Content { card: Some(approval.card.clone()), ..Content::text(&approval.text) };
+            return app.hub.say(stable_id(&["card", &approval.id]), place, None, card).await;
         }
     }
     tracing::warn!("no approver can be reached for {}: see `ncl approvals list`", approval.id);
-    Ok(None)
+    Ok(())
 }
 
 /// Applies a decision or an expiry, and tells the agent that asked.

@@ -214,9 +214,12 @@ pub(super) fn expire_if_due(db: &Connection, id: &str, now: Timestamp) -> Result
     })
 }
 
-pub(super) fn card_sent(db: &Connection, id: &str, chat: Option<ChatId>) -> Result<Option<Approval>> {
+pub(super) fn set_card_chat(db: &Connection, id: &str, chat: &ChatId) -> Result<()> {
+    db.run("UPDATE approvals SET card_chat_id = ? WHERE id = ?", params![chat, id]).map(drop)
+}
+
+pub(super) fn card_sent(db: &Connection, id: &str) -> Result<Option<Approval>> {
     change(db, id, |approval| {
-        approval.card_chat_id = chat;
         // If it was decided meanwhile, its timer is set to apply that.
         if approval.status == Status::Pending {
             timers::set(db, TIMER, id, approval.expires_at)

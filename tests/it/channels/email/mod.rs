@@ -6,7 +6,7 @@ use serde_json::json;
 
 use self::servers::{ANN, Mail, PASSED};
 use super::{
-    peer::{Peer, Room},
+    peer::Room,
     rig::{INSTANCE, Rig, UNPACED, table, tool},
 };
 use crate::harness::{ADMIN, until};

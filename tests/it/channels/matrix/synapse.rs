@@ -51,6 +51,7 @@ pub async fn address() -> &'static str {
 
 pub struct User {
     pub id: String,
+    #[cfg_attr(not(feature = "matrix-encryption"), expect(dead_code, reason = "only encryption needs it"))]
     pub device: String,
     pub token: String,
     http: reqwest::Client,
