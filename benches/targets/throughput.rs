@@ -1,7 +1,9 @@
 //! Intake.
 
+use serde_json::json;
+
 use crate::{
-    client::{answering, listening, rate, wired},
+    client::{listening, rate, wired},
     floors::Floors,
     harness::Broker,
     report::{
@@ -22,7 +24,6 @@ pub fn one_session_target(floors: Floors) -> Target<'static> {
 pub async fn intake(floors: Floors) {
     let mut broker = Broker::start("").await;
     wired(&broker, "quiet", listening()).await;
-    wired(&broker, "busy", answering()).await;
     row(
         "Durable intake, one session, 64 in flight",
         one_session(&broker, "quiet", "ann").await,
@@ -38,10 +39,14 @@ pub async fn intake(floors: Floors) {
             .await;
     row("New sessions, without a sandbox", new, "/s", AtLeast(0.07 * floors.commits, "0.07 C"));
     broker.stop().await;
-    broker.serve().await;
-    let busy = one_session(&broker, "busy", "ann").await;
-    row("Durable intake, one session, while its agent answers them", busy, "/s", one_session_target(floors));
-    broker.stop().await;
+    // Each in a home of its own, since the agent is still answering when the intake ends.
+    for mode in ["shared", "per-thread"] {
+        let mut broker = Broker::start("").await;
+        wired(&broker, "busy", json!({ "engage_pattern": ".", "session_mode": mode })).await;
+        let measure = format!("Durable intake, one `{mode}` session, while its agent answers");
+        row(&measure, one_session(&broker, "busy", "ann").await, "/s", one_session_target(floors));
+        broker.stop().await;
+    }
 }
 
 pub async fn unwired(broker: &Broker) -> f64 {

@@ -294,7 +294,8 @@ CREATE TABLE echoes (
     from_thread TEXT,
     at INTEGER NOT NULL,
     sender TEXT NOT NULL,
-    text TEXT NOT NULL
+    text TEXT NOT NULL,
+    UNIQUE (id, agent_id, chat_id)
 ) STRICT;
 CREATE INDEX echoes_by_log ON echoes (agent_id, chat_id);
 

@@ -36,11 +36,10 @@ pub(super) struct Entry {
 
 pub(super) fn append(db: &Connection, Entry { log, id, from, echo }: &Entry) -> Result<()> {
     let sql = "INSERT INTO echoes (agent_id, chat_id, id, from_chat, from_thread, at, sender, text)
-               SELECT ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8
-               WHERE NOT EXISTS (SELECT 1 FROM echoes WHERE agent_id = ?1 AND chat_id = ?2 AND id = ?3)";
+               VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING";
     db.run(sql, params![log.agent, log.chat, id, from.chat, from.thread, echo.at, echo.sender, echo.text])?;
-    let sql = "DELETE FROM echoes WHERE seq IN
-               (SELECT seq FROM echoes WHERE agent_id = ? AND chat_id = ? ORDER BY seq DESC LIMIT -1 OFFSET ?)";
+    let sql = "DELETE FROM echoes WHERE agent_id = ?1 AND chat_id = ?2 AND seq <=
+               (SELECT seq FROM echoes WHERE agent_id = ?1 AND chat_id = ?2 ORDER BY seq DESC LIMIT 1 OFFSET ?3)";
     db.run(sql, params![log.agent, log.chat, KEPT]).map(drop)
 }
 
